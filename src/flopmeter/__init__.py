@@ -1,0 +1,56 @@
+"""How much work a PyTorch program is: FLOPs, MACs, bytes and parameters, by op and by module."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flopmeter.core.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from flopmeter.api.count import count as count
+    from flopmeter.api.record import Recording as Recording
+    from flopmeter.api.record import record as record
+    from flopmeter.capture.declared import declare as declare
+    from flopmeter.core.errors import FlopmeterError as FlopmeterError
+    from flopmeter.core.errors import FormulaError as FormulaError
+    from flopmeter.core.errors import InputError as InputError
+    from flopmeter.core.errors import ShapeError as ShapeError
+    from flopmeter.core.errors import UnknownNameError as UnknownNameError
+    from flopmeter.core.errors import UnknownOpError as UnknownOpError
+    from flopmeter.results.loading import load as load
+    from flopmeter.results.report import Report as Report
+    from flopmeter.rules.operand import Operand as Operand
+    from flopmeter.rules.registry import rule as rule
+    from flopmeter.rules.work import Work as Work
+
+# Each name is imported when it is first used, so that `import flopmeter` does not import torch.
+_HOMES = {
+    "count": "api.count",
+    "record": "api.record",
+    "Recording": "api.record",
+    "declare": "capture.declared",
+    "FlopmeterError": "core.errors",
+    "FormulaError": "core.errors",
+    "InputError": "core.errors",
+    "ShapeError": "core.errors",
+    "UnknownNameError": "core.errors",
+    "UnknownOpError": "core.errors",
+    "load": "results.loading",
+    "Report": "results.report",
+    "Operand": "rules.operand",
+    "rule": "rules.registry",
+    "Work": "rules.work",
+}
+__all__ = ["__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'flopmeter' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"flopmeter.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,98 @@
+"""Kernels that are registered with the dispatcher while something counts, and removed afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+Kernel = Callable[..., Any]
+Key = torch._C.DispatchKey
+
+MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
+_AUTOGRAD_KEYS = ("CPU", "CUDA", "Meta", "XPU", "MPS", "NestedTensor")
+
+
+def math_attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch's own written-out attention, whatever overrides it."""
+    op = torch.ops.aten._scaled_dot_product_attention_math.default
+    return op._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def math_attention_through(kernel: Kernel) -> Iterator[None]:
+    """The math backend is a composite, so a mode would see its products and never its mask."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for backend in _AUTOGRAD_KEYS:
+            library.impl(MATH_ATTENTION, kernel, f"Autograd{backend}")
+        yield
+
+
+def is_higher_order(op: object) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def dense_kernel(op: Any) -> Kernel | None:
+    """A higher-order op's eager implementation."""
+    return op.py_kernels.get(Key.CompositeExplicitAutograd)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _higher_order_ops() -> Mapping[str, Any]:
+    for module in ("cond", "while_loop", "scan", "map", "associative_scan", "flex_attention", "switch"):
+        with contextlib.suppress(ImportError):  # not every release has all of them
+            importlib.import_module(f"torch._higher_order_ops.{module}")
+    return torch._ops._higher_order_ops
+
+
+@contextlib.contextmanager
+def higher_order_autograd_through(kernels: Mapping[str, Kernel]) -> Iterator[None]:
+    """Gives these ops another autograd kernel, which is called with torch's own and then the arguments."""
+    ops = {name: op for name in kernels if (op := _higher_order_ops().get(name)) is not None}
+    originals = {name: op.py_kernels[Key.Autograd] for name, op in ops.items()}
+
+    def install(choose: Callable[[str], Kernel]) -> None:
+        for name, op in ops.items():
+            op.py_kernels[Key.Autograd] = choose(name)
+            op._dispatch_cache.clear()
+
+    install(lambda name: functools.partial(kernels[name], originals[name]))
+    try:
+        yield
+    finally:
+        install(originals.__getitem__)
+
+
+def associative_scan(combine: Kernel, xs: Any, additional_inputs: Any) -> Any:
+    from torch._higher_order_ops.associative_scan import generic_associative_scan
+
+    return generic_associative_scan(combine, xs, additional_inputs=additional_inputs)
+
+
+def written_out_flex_attention(*args: Any) -> Any:
+    """Flex attention as ordinary ops, which autograd follows into the tensors that `score_mod` captures."""
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*args)
+
+
+def flex_score_probe(score_mod: Kernel, query: torch.Tensor, buffers: Any) -> torch.Tensor:
+    """`score_mod` of one score that needs no gradient."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    index = torch.zeros((), dtype=torch.int64, device=query.device)
+    with TransformGetItemToIndex():
+        return score_mod(query.new_zeros(()), index, index, index, index, *buffers)  # type: ignore[no-any-return]
+
+
+def flex_mask(mask_mod: Kernel, indices: tuple[torch.Tensor, ...], buffers: Any) -> torch.Tensor:
+    """`mask_mod` over every combination of the batch, head, query and key indices."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
+    with TransformGetItemToIndex():
+        return _vmap_for_bhqkv(mask_mod, prefix=(), suffix=(None,) * len(buffers))(*indices, *buffers)  # type: ignore[no-any-return]

@@ -1,0 +1,76 @@
+"""Facts about tensors and modules that torch has no public name for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+# The attributes under which compile, FSDP and checkpoint wrappers hold the module that they wrap.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def nested_shapes(tensor: torch.Tensor) -> list[list[int]]:
+    return tensor._nested_tensor_size().tolist() if tensor.size(0) else []
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The stored values, and the tensors that index them."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values(), [tensor._indices()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), [tensor.crow_indices(), tensor.col_indices()]
+    return tensor.values(), [tensor.ccol_indices(), tensor.row_indices()]
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def packed_weight_and_bias(packed: Any) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """What a quantised layer's opaque weight holds, or None for another kind of script object."""
+    kind = packed._type().name()
+    if kind == "LinearPackedParamsBase":
+        return packed.__getstate__()[0][:2]  # type: ignore[no-any-return]
+    if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
+        return packed.unpack()  # type: ignore[no-any-return]
+    return None
+
+
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Every child under each of its names. What a wrapper wraps has the empty name."""
+    is_parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+    return [
+        ("" if name in _WRAPPED or (is_parallel and name == "module") else name, child)
+        for name, child in module._modules.items()
+        if child is not None
+    ]
+
+
+def parameters_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, tensor in module._parameters.items() if tensor is not None]
+
+
+def buffers_of(module: nn.Module) -> Any:
+    """The module's own buffers by name, as a mapping that can be assigned to."""
+    return module._buffers
+
+
+def is_initialising(module: nn.Module) -> bool:
+    """Whether a lazy module has yet to make its parameters."""
+    return "_initialize_hook" in vars(module)
+
+
+@contextlib.contextmanager
+def global_forward_hook(hook: Callable[..., None]) -> Iterator[None]:
+    """A hook after every module's forward, with keywords, that also runs when the forward raises."""
+    handle = nn.modules.module.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
+    try:
+        yield
+    finally:
+        handle.remove()
+        # The handle leaves this entry behind, and compiled modules would go on warning about global hooks.
+        nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)

@@ -1,0 +1,59 @@
+"""What can be learnt about a callable before it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+
+import torch
+from torch import nn
+
+
+def module_behind(program: object) -> nn.Module | None:
+    """The module that a callable is, or is a method of, as `model.generate` is."""
+    for _ in range(8):
+        if program is None or isinstance(program, nn.Module):
+            return program
+        if isinstance(program, functools.partial):
+            program = program.func
+        else:
+            program = getattr(program, "__self__", None) if inspect.ismethod(program) else getattr(program, "__wrapped__", None)
+    return None
+
+
+def captured_by(program: object) -> list[object]:
+    """What a function refers to by name, such as the model and optimizer in `lambda: step(model, optimizer)`."""
+    function = inspect.unwrap(program) if inspect.isfunction(program) else None
+    if not inspect.isfunction(function):
+        return []
+    captured = [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            captured.append(cell.cell_contents)
+    return captured
+
+
+def is_weightless(model: object) -> bool:
+    """Whether all of a model's weights are on the meta device. Offloading leaves them there too, but runs for real."""
+    if not isinstance(model, nn.Module):
+        return False
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    first = next(tensors, None)
+    if first is None or not first.is_meta or not all(tensor.is_meta for tensor in model.parameters()):
+        return False
+    return not any(hasattr(module, "_hf_hook") for module in model.modules())
+
+
+def describe_mode(model: nn.Module | None, backward: bool) -> str:
+    passes = "forward and backward" if backward else "forward"
+    if model is None:
+        return passes if backward else ""
+    with contextlib.suppress(AttributeError):  # a frozen TorchScript module has no mode
+        return f"{'train' if model.training else 'eval'} mode, {passes}"
+    return passes
+
+
+def is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta

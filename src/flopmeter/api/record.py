@@ -1,0 +1,64 @@
+"""`record`: watches real work, and changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from types import TracebackType
+
+from torch import nn
+
+from flopmeter.api.programs import is_weightless, module_behind
+from flopmeter.capture.recorder import Recorder
+from flopmeter.core.errors import InputError
+from flopmeter.core.tables import Provenance
+from flopmeter.results.report import Report
+
+
+class Recording:
+    """A context manager. Its `report` is ready when the block ends, even if the block raised."""
+
+    def __init__(self, model: nn.Module | None, strict: bool) -> None:
+        self._model = model
+        self._strict = strict
+        self._recorder: Recorder | None = None
+        self._report: Report | None = None
+        self._watching = contextlib.ExitStack()
+
+    @property
+    def report(self) -> Report:
+        """What the block did. Inside the block, what it has done so far."""
+        if self._recorder is not None:
+            return Report(self._recorder.tables(Provenance(mode="recorded")))
+        if self._report is None:
+            raise InputError("Nothing has been recorded yet. Use it as: with flopmeter.record() as recording: ...")
+        return self._report
+
+    def __enter__(self) -> Recording:
+        if self._recorder is not None:
+            raise InputError("This recording is already open. Call flopmeter.record() again to nest another.")
+        recorder = Recorder(self._model, weightless=is_weightless(self._model))
+        self._watching.enter_context(recorder.watching())
+        self._recorder = recorder
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._watching.close()
+        self._report, self._recorder = self.report, None
+        if self._strict and error is None:
+            self._report.require_complete()
+
+
+def record(model: nn.Module | None = None, *, strict: bool = False) -> Recording:
+    """Counts whatever runs inside a `with` block: forward, backward and optimizer steps.
+
+    `model` gives the modules their names. `strict=True` raises at the end if an op had no rule.
+    """
+    module = module_behind(model)
+    if model is not None and module is None:
+        raise InputError(
+            f"record takes the model whose module names to use, not {type(model).__name__}. "
+            "To count one call of a function, use flopmeter.count(function, *inputs)."
+        )
+    return Recording(module, strict)

@@ -1,0 +1,1 @@
+"""Turns the execution of a PyTorch program into rows."""

@@ -1,0 +1,230 @@
+"""The dispatch mode: runs each op as it is, and adds its entry to the current site's tally."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from flopmeter._torch import autograd, dispatch, overrides
+from flopmeter._torch.tensors import is_fake
+from flopmeter.capture.attribution import Scope, Site
+from flopmeter.capture.entries import Entry, entry_for, free_entry, uses_tf32
+from flopmeter.capture.plans import Plan, signature, with_symbols_hashable
+from flopmeter.capture.trees import storage_of, tensors_in
+from flopmeter.capture.weightless import answers
+from flopmeter.capture.weightless.replay import replay_of
+from flopmeter.core.rows import Phase
+from flopmeter.rules.pricing import Charge
+from flopmeter.rules.registry import REGISTRY
+
+if TYPE_CHECKING:
+    from flopmeter.capture.recorder import Recorder
+
+_MOST_REMEMBERED = 50_000
+_SHARDING_FILES = ("_sharding_prop.py", "_decompositions.py")
+_COPIES = ("aten.clone", "aten._to_copy")
+
+
+class Memory:
+    """Plans and entries, which outlive a count for as long as the rules stay the same."""
+
+    def __init__(self) -> None:
+        self.plans: dict[int, Plan] = {}
+        self.free: dict[int, Entry] = {}
+        self.entries: dict[object, Entry] = {}
+        self.basis: object = None
+
+    def refreshed(self) -> Memory:
+        REGISTRY.load()
+        basis = REGISTRY.revision, torch.get_default_dtype()
+        if basis != self.basis:
+            self.plans, self.free, self.entries, self.basis = {}, {}, {}, basis
+        return self
+
+
+_SHARED_MEMORY = Memory()
+
+
+class Unneeded:
+    """The scope of ops that run although the maths does not need them."""
+
+    def adjust(self, entry: Entry, charge: Charge, phase: Phase) -> Charge:
+        return charge._replace(cost=charge.cost.unneeded())
+
+
+_UNNEEDED = Unneeded()
+
+
+class CountingMode(dispatch.Mode):
+    def __init__(self, recorder: Recorder, on_higher_order: Callable[..., Any]) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self._on_higher_order = on_higher_order
+        # Symbolic sizes mean something only within their own trace.
+        self._memory = (Memory() if recorder.symbolic else _SHARED_MEMORY).refreshed()
+        self._current_site = recorder.attribution.current
+        self._saw_subclass = False
+        self._zero_tangents: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        plan = self._memory.plans.get(id(func))
+        if plan is None:
+            if overrides.is_higher_order(func):
+                return self._on_higher_order(self, func, args, kwargs)
+            plan = self._plan(func)
+        if types or self._saw_subclass:
+            if any(map(dispatch.unwraps_itself, types)):
+                self._saw_subclass = True
+                return NotImplemented  # its ops come back here, at their local sizes
+            if self._is_only_tracing(args):
+                return func(*args, **kwargs)
+        if plan.is_composite and (composite := self._composite(plan, args)):
+            with self:
+                return composite(*args, **kwargs)
+        site = self._current_site()
+        if plan.is_free:
+            result = self._run_free(plan, args, kwargs)
+            entry = self._memory.free[id(func)]
+        else:
+            result, entry, site = self._run_and_cost(plan, args, kwargs, site)
+        tally = site.tally
+        tally[entry] = tally.get(entry, 0) + 1
+        return result
+
+    def _plan(self, func: Any) -> Plan:
+        plan = Plan(func)
+        if plan.is_free:
+            self._memory.free[id(func)] = free_entry(plan.label)
+        self._memory.plans[id(func)] = plan
+        return plan
+
+    def _composite(self, plan: Plan, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+        """Without autograd, `linear` and its kind arrive whole. Their steps are what the other modes show."""
+        if plan.schema.name in REGISTRY.added:
+            return None
+        if plan.schema.name == overrides.MATH_ATTENTION:
+            return self.recorder.math_attention
+        return dispatch.composite_for(plan.op, list(tensors_in(args)))
+
+    def _is_only_tracing(self, args: tuple[Any, ...]) -> bool:
+        """DTensor finds its results' shapes by running each new op once more, on stand-ins of global size."""
+        if dispatch.is_tracing():
+            return True
+        if not dispatch.is_faking() and not all(tensor.is_meta or is_fake(tensor) for tensor in tensors_in(args)):
+            return False
+        return any(frame.f_code.co_filename.endswith(_SHARDING_FILES) for frame in autograd.python_frames())
+
+    def _run_free(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        result = recorder.symbolic.run(plan.op, args, kwargs) if recorder.symbolic else plan.op(*args, **kwargs)
+        if plan.allocates:
+            recorder.unseen.allocated(result)
+            recorder.contents.allocated(result)
+        return result
+
+    def _run_and_cost(
+        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> tuple[Any, Entry, Site]:
+        recorder = self.recorder
+        key = self._key(plan, args, kwargs)
+        entry = self._memory.entries.get(key)
+        if plan.written and recorder.guard is not None:
+            recorder.guard.before_write(plan, args, kwargs)
+        if entry is not None and entry.replay is not None and not dispatch.modes_below():
+            result = entry.replay(args)
+        else:
+            try:
+                result = recorder.symbolic.run(plan.op, args, kwargs) if recorder.symbolic else plan.op(*args, **kwargs)
+            except RuntimeError as error:
+                if not answers.needs_values(plan, args, kwargs, error):
+                    raise
+                result = answers.answer(plan, args, kwargs, recorder.contents)
+                key = entry = None
+        if entry is None:
+            entry = self._new_entry(plan, key, args, kwargs, result)
+        if entry.on_meta:
+            recorder.observe_weightless(plan, entry, args, kwargs, result)
+        elif recorder.unseen.unwritten:
+            self._check_inputs(plan, entry, args, kwargs, site)
+        if plan.is_choice:
+            recorder.observe_choice(site, args[0], result)
+        if dispatch.in_forward_mode() and self._has_zero_tangent(entry, args, result):
+            site = recorder.attribution.site_of(site.module, site.phase, _UNNEEDED)
+        if entry.in_tf32 is not None and uses_tf32(entry.op):
+            entry = entry.in_tf32
+        return result, entry, site
+
+    def _key(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object | None:
+        try:
+            key: tuple[Any, ...] = (plan, signature(args, plan.ignores_scalars))
+            if kwargs:
+                key += (*kwargs, signature(kwargs.values(), plan.ignores_scalars))
+            if plan.is_fused_backward:
+                key += tuple(map(autograd.gradient_is_required, tensors_in(args)))
+            if self.recorder.symbolic:
+                key = with_symbols_hashable(key)
+            hash(key)
+        except (RuntimeError, TypeError):
+            return None
+        return key
+
+    def _new_entry(self, plan: Plan, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Entry:
+        entries = self._memory.entries
+        if plan.has_dynamic_results and key is not None:
+            result_key = self._key(plan, (list(tensors_in(result)),), {})
+            key = result_key and (key, result_key)
+            if key in entries:
+                return entries[key]
+        entry, is_repeatable = entry_for(plan, args, kwargs, result, self.recorder.contents)
+        if key is None or not is_repeatable:
+            return self.recorder.interned(entry)
+        if entry.on_meta and not plan.has_dynamic_results:
+            entry.replay = replay_of(plan, args, kwargs, result)
+        if len(entries) >= _MOST_REMEMBERED:
+            entries.clear()
+        entries[key] = entry
+        return entry
+
+    def _check_inputs(self, plan: Plan, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> None:
+        unseen = self.recorder.unseen
+        if not plan.label.startswith("aten.") or site.scope is not None:
+            unseen.accept_outputs([args, kwargs])  # collectives and libraries' ops write without declaring it
+            return
+        if plan.written:
+            unseen.accept_outputs(plan.written_arguments(args, kwargs))
+        if entry.charges[0].cost.bytes_read:
+            unseen.check_outputs(args, site.module)
+
+    def _has_zero_tangent(self, entry: Entry, args: tuple[Any, ...], result: Any) -> bool:
+        """Forward mode stands a broadcast scalar zero in for a missing tangent, and multiplies by it."""
+        is_zero = any(
+            (storage := storage_of(tensor)) is not None and storage in self._zero_tangents
+            for tensor in tensors_in(args[:2] if entry.op != "aten.addmm" else args[1:3])
+        )
+        if (entry.op == "aten.zeros" and not result.ndim) or (is_zero and entry.op in _COPIES):
+            self._zero_tangents.add(result.untyped_storage())
+        return is_zero and entry.has_matmul
+
+
+def active_recorders() -> list[Recorder]:
+    """The recorders that would see an op run now, in this thread."""
+    return [mode.recorder for mode in dispatch.active_modes() if isinstance(mode, CountingMode)]
+
+
+@contextlib.contextmanager
+def scoped(recorders: list[Recorder], scope: Scope) -> Iterator[None]:
+    """Puts the ops inside, and their backward, in a scope. One that is already open stays in force."""
+    opener = object()
+    for recorder in recorders:
+        site = recorder.attribution.current()
+        recorder.attribution.open(opener, recorder.attribution.site_of(site.module, site.phase, site.scope or scope))
+    try:
+        yield
+    finally:
+        for recorder in recorders:
+            recorder.attribution.close(opener)

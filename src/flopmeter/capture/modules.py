@@ -1,0 +1,157 @@
+"""Which modules a program used, what they are called, and which parameters they hold."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from flopmeter._torch.tensors import children_of, parameters_of
+from flopmeter.capture.operands import shape_of
+from flopmeter.capture.trees import tensors_in
+from flopmeter.core.precision import precision_name
+from flopmeter.core.rows import Shape, child_of
+from flopmeter.core.tables import Module, Parameter
+
+_MOST_OUTPUTS = 4
+
+
+@dataclass(eq=False, slots=True)
+class Seen:
+    """A module while a program runs. Its name is settled at the end, when every root is known."""
+
+    module: nn.Module | None
+    caller: Seen | None = None
+    name: str = ""
+    first_call: int | None = None
+    outputs: tuple[Shape, ...] | None = None
+    choices_per_token: int | None = None
+
+    def note_outputs(self, result: object) -> None:
+        self.outputs = tuple(map(shape_of, itertools.islice(tensors_in(result), _MOST_OUTPUTS)))
+
+
+class ModuleIndex:
+    def __init__(self, model: nn.Module | None, on_found: Callable[[nn.Module], None]) -> None:
+        self.outside = Seen(None)
+        self.by_id: dict[int, Seen] = {}
+        self._model = model
+        self._on_found = on_found
+        self._roots: list[Seen] = []
+        self._bare_by_type: dict[type, Seen] = {}
+        self._holders: dict[int, Seen] = {}
+        if model is not None:
+            self._add_tree(model, self.outside)
+
+    def find(self, module: nn.Module, caller: Seen) -> Seen:
+        """Registers a module that is new. One made on the fly, like `nn.ReLU()(x)`, is part of its caller."""
+        if children_of(module) or parameters_of(module) or next(module.buffers(), None) is not None:
+            return self._add_tree(module, caller)
+        if caller is not self.outside:
+            return caller
+        if type(module) not in self._bare_by_type:
+            self._bare_by_type[type(module)] = seen = Seen(module, caller)
+            self._roots.append(seen)
+        return self._bare_by_type[type(module)]
+
+    def _add_tree(self, root: nn.Module, caller: Seen) -> Seen:
+        for _, module in _walk(root, ""):
+            if id(module) not in self.by_id:
+                self.by_id[id(module)] = Seen(module, caller)
+                self._on_found(module)
+        self._roots.append(self.by_id[id(root)])
+        return self.by_id[id(root)]
+
+    def holder_of(self, parameter: torch.Tensor) -> Seen:
+        if id(parameter) not in self._holders:
+            self._holders[id(parameter)] = self.outside
+            for seen in reversed(self.by_id.values()):
+                assert seen.module is not None
+                self._holders |= {id(tensor): seen for _, tensor in parameters_of(seen.module)}
+        return self._holders[id(parameter)]
+
+    def settle_names(self) -> tuple[nn.Module | None, list[tuple[str, nn.Module]]]:
+        """Names every module. Returns the model, and each module under each of its names."""
+        roots = self._outermost_roots()
+        with_weights = [root for root in roots if root.module and next(root.module.parameters(), None) is not None]
+        candidates = [root for root in with_weights or roots if root.caller is self.outside]
+        model = self._model if self._model is not None else candidates[0].module if len(candidates) == 1 else None
+        named = [] if model is None else list(_walk(model, ""))
+        self._assign(named)
+        taken = Counter(name for name, _ in named)
+        for root in roots:
+            assert root.module is not None and root.caller is not None
+            if root.module is not model:
+                name = child_of(root.caller.name, type_name(root.module))
+                taken[name] += 1
+                root.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
+                named += _walk(root.module, root.name)
+                self._assign(named)
+        return model, named
+
+    def _outermost_roots(self) -> list[Seen]:
+        """A part that was called before the whole, as `generate` calls an encoder, is no root."""
+        if len(self._roots) == 1:
+            return self._roots
+        modules = [root.module for root in self._roots if root.module is not None]
+        inner = {id(module) for root in modules for _, module in _walk(root, "") if module is not root}
+        model = self._model
+        return [root for root in self._roots if id(root.module) not in inner or root.module is model]
+
+    def _assign(self, named: list[tuple[str, nn.Module]]) -> None:
+        for name, module in reversed(named):  # a shared module keeps its first name
+            if id(module) in self.by_id:
+                self.by_id[id(module)].name = name
+
+    def table(self, named: list[tuple[str, nn.Module]]) -> tuple[Module, ...]:
+        bare = {id(seen.module): seen for seen in self._bare_by_type.values()}
+        modules: dict[str, Module] = {}
+        for name, module in named:  # what a wrapper wraps comes later, and takes its place
+            seen = self.by_id.get(id(module)) or bare.get(id(module))
+            outputs = seen.outputs if seen and seen.outputs else modules[name].outputs if name in modules else ()
+            modules[name] = Module(name, type_name(module), outputs)
+        return tuple(modules.values())
+
+
+def _walk(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+    yield name, module
+    above = (*above, id(module))
+    for child_name, child in children_of(module):
+        if id(child) not in above:  # a child may refer back to its parent
+            yield from _walk(child, child_of(name, child_name), above)
+
+
+def type_name(module: nn.Module) -> str:
+    """The class of a module, seen through wrappers and TorchScript."""
+    wrapped = next((child for name, child in children_of(module) if not name), None)
+    if wrapped is not None:
+        return type_name(wrapped)
+    return module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else type(module).__name__
+
+
+def parameter_table(named: list[tuple[str, nn.Module]]) -> tuple[Parameter, ...]:
+    """Each parameter once, with every module that holds it. A lazy one that never ran has no elements."""
+    parameters: dict[int, Parameter] = {}
+    for module_name, module in named:
+        for name, tensor in parameters_of(module):
+            known = parameters.get(id(tensor))
+            if known is not None:
+                parameters[id(tensor)] = known._replace(modules=(*known.modules, module_name))
+                continue
+            shape = (0,) if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+            elements = torch.Size(shape).numel()
+            parameters[id(tensor)] = Parameter(
+                name=child_of(module_name, name),
+                modules=(module_name,),
+                shape=shape,
+                precision=precision_name(tensor.dtype),
+                elements=elements,
+                active=elements,
+                bytes=elements * tensor.dtype.itemsize,
+                trainable=tensor.requires_grad,
+            )
+    return tuple(parameters.values())

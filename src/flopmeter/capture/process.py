@@ -1,0 +1,52 @@
+"""What counting changes in the whole process. The first count sets it up, and the last one undoes it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from flopmeter._torch import overrides
+from flopmeter.capture.attention import math_attention
+from flopmeter.capture.higher_order import AUTOGRAD_KERNELS
+
+_lock = threading.Lock()
+_users = 0
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def prepared_for_counting() -> Iterator[None]:
+    global _users, _undo
+    with _lock:
+        if not _users:
+            with contextlib.ExitStack() as changes:
+                # Compiled code stays cached, and is used again afterwards.
+                changes.enter_context(torch.compiler.set_stance("force_eager"))
+                changes.enter_context(overrides.math_attention_through(math_attention))
+                changes.enter_context(overrides.higher_order_autograd_through(AUTOGRAD_KERNELS))
+                changes.enter_context(_ignoring("Using `torch.compile\\(module\\)` when there are global hooks"))
+                _undo = changes.pop_all()
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _undo.close()
+
+
+@contextlib.contextmanager
+def _ignoring(message: str) -> Iterator[None]:
+    """Unlike `catch_warnings`, this keeps the filters that the program adds meanwhile."""
+    warnings.filterwarnings("ignore", message)
+    added = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            warnings.filters.remove(added)  # type: ignore[attr-defined]

@@ -1,0 +1,160 @@
+"""One count from start to finish: sets up the watchers, and turns their tallies into tables."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from flopmeter.capture import experts
+from flopmeter.capture.attention import math_attention
+from flopmeter.capture.attribution import Attribution, Site
+from flopmeter.capture.entries import Entry, entry_for_named, uses_tf32
+from flopmeter.capture.higher_order import run_higher_order
+from flopmeter.capture.hooks import Hooks
+from flopmeter.capture.mode import CountingMode, active_recorders
+from flopmeter.capture.modules import ModuleIndex, parameter_table, type_name
+from flopmeter.capture.plans import Plan
+from flopmeter.capture.process import prepared_for_counting
+from flopmeter.capture.state import StateGuard
+from flopmeter.capture.unseen import Unseen
+from flopmeter.capture.weightless.contents import Contents
+from flopmeter.capture.weightless.literals import KeepingLiterals
+from flopmeter.core.rows import Row, merged
+from flopmeter.core.tables import MissingRule, Provenance, Tables
+from flopmeter.core.version import VERSION
+from flopmeter.rules.registry import REGISTRY
+
+_NOTHING_RAN = "No op reached PyTorch's dispatcher. A CUDA graph's replay and other runtimes cannot be seen."
+_AUTOCAST_ON_META = (
+    "Autocast does nothing on the meta device, so precisions and bytes are those of the model's own dtype."
+)
+_LAZY = "A lazy module never ran, so its parameters have no size yet."
+
+
+class SymbolicRunner(Protocol):
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Recorder:
+    math_attention = staticmethod(math_attention)
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        *,
+        guard: StateGuard | None = None,
+        weightless: bool = False,
+        symbolic: SymbolicRunner | None = None,
+    ) -> None:
+        self.guard = guard
+        self.symbolic = symbolic
+        self.is_open = False
+        self.banks: list[experts.Bank] = []
+        self._weightless = weightless
+        self._notes: dict[str, None] = {}
+        self._interned: dict[object, Entry] = {}
+        self._choices: dict[experts.Choice, int] = {}
+        self._saw_meta = False
+        self.contents = Contents(self.note)
+        self.unseen = Unseen(self.note)
+        self.index = ModuleIndex(model, self.on_found)
+        self.attribution = Attribution(self.index, self.note, guard.protect_gradient if guard else lambda leaf: None)
+        self.hooks = Hooks(self)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            prepared_for_counting(),
+            # Sequence numbers are per thread, so backward stays on this one, as it does on a CPU anyway.
+            torch.autograd.set_multithreading_enabled(False),
+            self.hooks.installed(),
+            self.unseen.watching(lambda: self in active_recorders() and self.attribution.current().scope is None),
+            KeepingLiterals(self.contents) if self._weightless else contextlib.nullcontext(),
+            CountingMode(self, run_higher_order),
+        ):
+            self.is_open = True
+            try:
+                yield
+            finally:
+                self.is_open = False
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def on_found(self, module: nn.Module) -> None:
+        if self.guard is not None:
+            self.guard.protect_module(module)
+
+    def interned(self, entry: Entry) -> Entry:
+        """One entry for all calls that cost the same, so that memory follows call sites and not steps."""
+        return entry if self.symbolic else self._interned.setdefault(entry.content(), entry)
+
+    def add(self, entry: Entry, site: Site) -> None:
+        entry = self.interned(entry.in_tf32 if entry.in_tf32 and uses_tf32(entry.op) else entry)
+        site.tally[entry] = site.tally.get(entry, 0) + 1
+
+    def charge(self, name: str, arguments: dict[str, Any], result: Any) -> None:
+        """Counts, by its rule, work that did not come through the dispatcher as one op."""
+        self.add(entry_for_named(name, arguments, result, self.contents), self.attribution.current())
+
+    def observe_weightless(
+        self, plan: Plan, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        self._saw_meta = True
+        self.contents.observe(plan, args, kwargs, result)
+        if entry.has_matmul and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+            self.note(_AUTOCAST_ON_META)
+
+    def observe_choice(self, site: Site, scores: torch.Tensor, result: Any) -> None:
+        indices = result if isinstance(result, torch.Tensor) else result[1]
+        if scores.is_nested or not scores.is_floating_point() or not scores.ndim or indices.dtype != torch.int64:
+            return
+        options, chosen = scores.size(-1), indices.size(-1) if indices.ndim == scores.ndim else 1
+        if isinstance(options, int) and isinstance(chosen, int) and chosen < options:
+            self._choices.setdefault(experts.Choice(site.module, options, chosen), self.hooks.calls)
+
+    def tables(self, provenance: Provenance) -> Tables:
+        model, named = self.index.settle_names()
+        self.banks = experts.find_banks(self._choices, named, self.index)
+        routers = {choice.where.name for choice in self._choices}
+        parameters = experts.with_active_shares(parameter_table(named), self.banks, routers)
+        missing: dict[str, MissingRule] = {}
+        rows = merged(self._rows(missing))
+        if not rows:
+            self.note(_NOTHING_RAN)
+        if any(nn.parameter.is_lazy(tensor) for _, module in named[:1] for tensor in module.parameters()):
+            self.note(_LAZY)
+        provenance = replace(
+            provenance,
+            model=provenance.model or ("" if model is None else type_name(model)),
+            device=provenance.device or ("meta" if self._saw_meta else _device_of(named)),
+            versions={"flopmeter": VERSION, "torch": str(torch.__version__)},
+        )
+        notes = (*self._notes, *REGISTRY.faults)
+        return Tables(rows, parameters, self.index.table(named), tuple(missing.values()), notes, provenance)
+
+    def _rows(self, missing: dict[str, MissingRule]) -> Iterator[Row]:
+        for site in self.attribution.sites.values():
+            module, phase, scope = site.module.name, site.phase, site.scope
+            for entry, calls in site.tally.items():
+                for listed in entry.charges:
+                    charge = listed if scope is None else scope.adjust(entry, listed, phase)
+                    if charge is None:
+                        continue
+                    kind, precision, status, cost = charge
+                    cost = cost.unneeded() if phase == "recompute" else cost
+                    yield Row(entry.op, module, phase, kind, precision, entry.shapes, status, cost if calls == 1 else cost * calls)
+                    if entry.missing is not None:
+                        missing.setdefault(entry.op, entry.missing)
+                    for note in entry.notes:
+                        self.note(note)
+
+
+def _device_of(named: list[tuple[str, nn.Module]]) -> str:
+    parameter = next(named[0][1].parameters(), None) if named else None
+    return "" if parameter is None else str(parameter.device)

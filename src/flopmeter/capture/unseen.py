@@ -1,0 +1,124 @@
+"""Looks for signs of work that never reaches the dispatcher, so that a count can say what it missed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.capture.modules import Seen, type_name
+from flopmeter.capture.trees import storage_of, tensors_in
+
+_REMEDY = "Its work is not counted: give its cost with flopmeter.declare."
+_THREAD_REMEDY = "Work in other threads is not counted: record inside that thread."
+
+
+class Unseen:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self.unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._note = note
+        self._earlier_threads = set(threading.enumerate())
+
+    # Memory from `empty` that is used before any op wrote it was filled by something else.
+
+    def allocated(self, tensor: Any) -> None:
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+            self.unwritten.add(tensor.untyped_storage())
+
+    def accept_outputs(self, tensors: object) -> None:
+        for tensor in tensors_in(tensors):
+            if (storage := storage_of(tensor)) is not None:
+                self.unwritten.discard(storage)
+
+    def check_outputs(self, tensors: object, where: Seen) -> None:
+        if not self.unwritten:
+            return
+        for tensor in tensors_in(tensors):
+            if (storage := storage_of(tensor)) is not None and storage in self.unwritten:
+                self.unwritten.discard(storage)
+                place = "the program" if where.module is None else type_name(where.module)
+                self._note(
+                    f"A tensor in {place} was used before any op had written it, so a raw Triton or "
+                    f"extension kernel may have filled it. {_REMEDY}"
+                )
+
+    def module_ran_in_thread(self, module: nn.Module, is_ours: bool) -> None:
+        if is_ours or threading.current_thread() not in self._earlier_threads:
+            self._note(f"A module ran in another thread. {_THREAD_REMEDY}")
+
+    def module_started(self, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self._note("A TorchScript module shows no children, and on a GPU it hides the ops that it has fused.")
+
+    @contextlib.contextmanager
+    def watching(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:
+        """`is_undeclared` says whether a kernel launched now would be missed."""
+        with self._watching_threads(), self._watching_triton(is_undeclared):
+            yield
+
+    @contextlib.contextmanager
+    def _watching_threads(self) -> Iterator[None]:
+        _STARTED.add(self._thread_started)
+        try:
+            yield
+        finally:
+            _STARTED.remove(self._thread_started)
+
+    def _thread_started(self) -> None:
+        if not threading.current_thread().daemon:  # loaders and progress bars start daemons
+            self._note(f"A thread was started during the count. {_THREAD_REMEDY}")
+
+    @contextlib.contextmanager
+    def _watching_triton(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:
+        knobs = getattr(sys.modules.get("triton"), "knobs", None)
+        launch_hooks = knobs and knobs.runtime.launch_enter_hook
+        if launch_hooks is None or not hasattr(launch_hooks, "add"):
+            yield
+            return
+
+        def on_launch(metadata: Any) -> None:
+            if is_undeclared():
+                name = getattr(metadata, "data", {}).get("name", "")
+                self._note(f"The Triton kernel {name} was launched directly. {_REMEDY}")
+
+        launch_hooks.add(on_launch)
+        try:
+            yield
+        finally:
+            launch_hooks.remove(on_launch)
+
+
+class _ThreadStarts:
+    """Tells listeners of each new thread, through the profile function that `threading` gives it."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[], None]] = []
+        self._previous: Any = None
+        self._lock = threading.Lock()
+
+    def add(self, listener: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._listeners:
+                self._previous = threading.getprofile()
+                threading.setprofile(self._on_first_call)
+            self._listeners.append(listener)
+
+    def remove(self, listener: Callable[[], None]) -> None:
+        with self._lock:
+            self._listeners.remove(listener)
+            if not self._listeners and threading.getprofile() == self._on_first_call:
+                threading.setprofile(self._previous)
+
+    def _on_first_call(self, *event: Any) -> None:
+        sys.setprofile(self._previous)
+        for listener in list(self._listeners):
+            listener()
+
+
+_STARTED = _ThreadStarts()

@@ -1,0 +1,75 @@
+"""Answers the ops that a meta kernel cannot, because they need values: `item`, `nonzero` and their kind."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from flopmeter._torch.dispatch import unobserved
+from flopmeter.capture.plans import Plan
+from flopmeter.capture.trees import map_tensors, tensors_in
+from flopmeter.capture.weightless.contents import GUESSED_FLOATS, Contents
+from flopmeter.capture.weightless.recipes import Trust, map_views
+from flopmeter.core.errors import InputError
+
+_COPIES = ("aten::_to_copy", "aten::copy_")
+_MOST_FLOAT_GUESSES = 20_000
+
+
+def needs_values(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> bool:
+    """Whether an op failed for want of values, and not because the program is wrong."""
+    if not any(tensor.is_meta for tensor in tensors_in([args, kwargs])):
+        return False
+    return plan.is_data_dependent or isinstance(error, NotImplementedError)
+
+
+def answer(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], contents: Contents) -> Any:
+    """Runs the op on the CPU, on worked-out or guessed values. Tensors that it returns go back to meta."""
+    if plan.schema.name == "aten::index" and contents.depends_on_weights(args[0]):
+        return _index_by_masks(plan, args, contents)
+    sources = args[1:] if plan.schema.name == "aten::copy_" else args
+    views = {id(tensor): contents.view_of(tensor) for tensor in tensors_in([sources, kwargs]) if tensor.is_meta}
+    trust = min((view.recipe.trust for view in views.values()), default=Trust.KNOWN)
+    assumptions = frozenset().union(*(view.recipe.assumptions for view in views.values()))
+    if GUESSED_FLOATS in assumptions:
+        _count_guess(contents)
+
+    def real(tensor: torch.Tensor) -> torch.Tensor:
+        return contents.values(views[id(tensor)]).clone() if id(tensor) in views else tensor
+
+    def weightless(values: torch.Tensor) -> torch.Tensor:
+        tensor = torch.empty(values.shape, dtype=values.dtype, device="meta")
+        if trust == Trust.KNOWN or not values.is_floating_point():
+            contents.give(tensor, values, trust, *assumptions)
+        return tensor
+
+    with unobserved():
+        real_args, real_kwargs = map_tensors(real, (args, kwargs))
+        if plan.schema.name in _COPIES:
+            return plan.op(*real_args, **real_kwargs)
+        real_args, real_kwargs = map_views(lambda view: view, (real_args, real_kwargs), None)
+        result = plan.op(*real_args, **real_kwargs)
+        return args[0] if plan.written and result is real_args[0] else map_tensors(weightless, result)
+
+
+def _index_by_masks(plan: Plan, args: tuple[Any, ...], contents: Contents) -> Any:
+    """Only the masks need values; the rows that they pick may be far too large to make."""
+    indices: list[torch.Tensor | None] = []
+    with unobserved():
+        for index in args[1]:
+            if index is not None and index.dtype in (torch.bool, torch.uint8):
+                picked = int(contents.values(contents.view_of(index)).count_nonzero())
+                indices += [torch.empty(picked, dtype=torch.int64, device="meta")] * index.ndim
+            else:
+                indices.append(index)
+        return plan.op(args[0], indices)
+
+
+def _count_guess(contents: Contents) -> None:
+    contents.float_guesses += 1
+    if contents.float_guesses > _MOST_FLOAT_GUESSES:
+        raise InputError(
+            "The program keeps reading numbers that depend on its weights, and may be looping until they "
+            "converge. That cannot be counted on the meta device: count it with real weights."
+        )

@@ -1,0 +1,112 @@
+"""Attention on the meta device, as the fused kernel that an accelerator would run.
+
+Left to itself, the meta device takes the math backend: in fp32, and with every score in memory.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from flopmeter._torch.dispatch import unobserved
+from flopmeter.capture.mode import active_recorders
+from flopmeter.capture.weightless.recipes import Layout
+from flopmeter.core.errors import InputError
+from flopmeter.rules.pairs import Pairs
+
+OP = "aten::scaled_dot_product_attention"
+_ASSUMED = "Attention is assumed to run as a fused flash attention kernel."
+
+
+def weightless_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    grouped: bool = False,
+    pairs: Pairs | None = None,
+) -> torch.Tensor:
+    """Takes what `scaled_dot_product_attention` takes, or the `pairs` themselves in place of a mask."""
+    leading = _leading_shape(query, key, value, mask, grouped)
+    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "pairs": pairs}
+    return _Attention.apply(query, key, value, mask, leading, settings)  # type: ignore[no-any-return]
+
+
+def _leading_shape(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, grouped: bool
+) -> torch.Size:
+    """The batch and head axes of the result. No kernel runs, so its checks are made here."""
+    shapes = [list(tensor.shape[:-2]) for tensor in (query, key, value)]
+    fits = query.size(-1) == key.size(-1) and key.size(-2) == value.size(-2)
+    for shape in shapes[1:] if grouped and shapes[0] else ():
+        fits = fits and query.size(-3) % shape[-1] == 0
+        shape[-1] = query.size(-3)
+    if not fits:
+        sizes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        raise RuntimeError(f"The shapes of attention's query, key and value do not match: {sizes}")
+    leading = shapes[0] if shapes[0] == shapes[1] == shapes[2] else torch.broadcast_shapes(*shapes)
+    if mask is not None:
+        scores = (*leading, query.size(-2), key.size(-2))
+        if any(size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+            raise RuntimeError(f"The shape of the attention mask, {tuple(mask.shape)}, does not match {scores}")
+    return torch.Size(leading)
+
+
+def _laid_out_like(model: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Fused kernels order their result's axes as the query's, so that merging the heads needs no copy."""
+    if len(shape) != model.ndim:
+        return model.new_empty(shape)
+    strides = Layout.of(model).at(None).stride
+    order = [*sorted(range(len(shape) - 1), key=lambda axis: -strides[axis]), len(shape) - 1]
+    result_strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        result_strides[axis], step = step, step * shape[axis]
+    return torch.empty_strided(shape, result_strides, dtype=model.dtype, device="meta")
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Any, key: Any, value: Any, mask: Any, leading: Any, settings: Any) -> torch.Tensor:
+        with unobserved():
+            output = _laid_out_like(query, (*leading, query.size(-2), value.size(-1)))
+            logsumexp = query.new_empty((*leading, query.size(-2)), dtype=torch.float32)
+        arguments = {"query": query, "key": key, "value": value, "attn_mask": mask, **settings}
+        for recorder in active_recorders():
+            recorder.note(_ASSUMED)
+            recorder.charge(OP, arguments, (output, logsumexp))
+        ctx.save_for_backward(query, key, value, mask, output, logsumexp)
+        ctx.settings = settings
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, mask, output, logsumexp = ctx.saved_tensors
+        inputs = query, key, value, mask
+        with unobserved():
+            gradients = [_laid_out_like(tensor, tensor.shape) for tensor in inputs[:3]]
+            gradients += [_laid_out_like(mask, mask.shape)] if ctx.needs_input_grad[3] else []
+        arguments = dict(zip(("query", "key", "value", "attn_mask"), inputs, strict=True))
+        arguments |= {"grad_out": gradient, "out": output, "logsumexp": logsumexp, **ctx.settings}
+        for recorder in active_recorders():
+            recorder.charge(f"{OP}_backward", arguments, gradients)
+        if torch.is_grad_enabled():
+            gradients = [_Final.apply(result, query, key, value, gradient) for result in gradients]
+        return (*gradients, None, None, None)[:6]
+
+
+class _Final(torch.autograd.Function):
+    """A fused kernel has no second derivative, and it must not pass for one that is zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        raise InputError(
+            "Fused attention has no second derivative. Count inside "
+            "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), as a run on a GPU would have to."
+        )

@@ -1,0 +1,1 @@
+"""Costs, rows and errors: the vocabulary that every other package shares."""

@@ -1,0 +1,77 @@
+"""Reads and writes the text files that users keep."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import itertools
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from flopmeter.core.errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+_LARGEST = 1 << 30
+_PIECE = 1 << 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: FilePath) -> str:
+    """The file's text, whichever byte-order mark an editor or a shell gave it."""
+    try:
+        with open(path, "rb") as file:
+            data = b"".join(itertools.islice(iter(lambda: file.read(_PIECE), b""), _LARGEST // _PIECE + 1))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > _LARGEST:
+        raise InputError(f"{path} is larger than 1 GiB, which no file that flopmeter reads is. Check the path.")
+    try:
+        return data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_json(path: FilePath) -> dict[str, Any]:
+    """A JSON object. Whole numbers keep every digit, however large."""
+    text = read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Copy or save it again.")
+    try:
+        content = json.loads(text)
+    except json.JSONDecodeError as error:
+        is_cut_off = not text[error.pos :].strip() or error.msg.startswith("Unterminated") or not text.rstrip().endswith("}")
+        if is_cut_off and text.lstrip().startswith("{") and error.msg != "Extra data":
+            raise InputError(f"{path} is not valid JSON: it is cut off at line {error.lineno}. Copy or save it again.") from error
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is not valid JSON: {error.msg} at {place}. Correct that place.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} is nested too deeply, or holds a number that is too long.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path.")
+    return content
+
+
+def write_atomically(path: FilePath, text: str) -> None:
+    """A failed write leaves any earlier file whole."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file() and not target.is_dir():  # a pipe or a device
+        target.write_text(text, encoding="utf-8")
+        return
+    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        os.replace(temporary, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()

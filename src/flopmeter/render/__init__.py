@@ -1,0 +1,1 @@
+"""Turns tables into text. Nothing here computes a cost."""

@@ -1,0 +1,1 @@
+"""What users get back, and the files that it is saved in."""

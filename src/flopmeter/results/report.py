@@ -1,0 +1,233 @@
+"""The result of a count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from flopmeter.core.errors import UnknownOpError, unknown_name
+from flopmeter.core.files import FilePath, write_atomically
+from flopmeter.core.precision import PRECISIONS, precision_name
+from flopmeter.core.rows import KINDS, PHASES, STATUSES, Row, is_within
+from flopmeter.core.tables import Module, Parameter, Provenance, Tables, Totals
+from flopmeter.render import text
+from flopmeter.results.report_file import encode_report
+
+Labels = str | Iterable[str] | None
+
+GROUPINGS = ("module", "op", "phase", "kind", "precision", "status")
+
+
+class Report:
+    """An immutable table of rows. Labels are filtered, and measures are summed. Printing it shows the table."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    @property
+    def tables(self) -> Tables:
+        return self._tables
+
+    @cached_property
+    def totals(self) -> Totals:
+        return self.tables.totals()
+
+    @property
+    def flops(self) -> int:
+        """All floating-point arithmetic that the model needs. A multiply-add is 2."""
+        return self.totals.flops
+
+    @property
+    def matmul_flops(self) -> int:
+        """The part of `flops` in matrix products, convolutions and attention."""
+        return self.totals.matmul_flops
+
+    @property
+    def macs(self) -> int:
+        """`matmul_flops // 2`, which vision papers usually call FLOPs."""
+        return self.totals.macs
+
+    @property
+    def dense_flops(self) -> int:
+        """`flops` with every attention mask ignored."""
+        return self.totals.dense_flops
+
+    @property
+    def hardware_flops(self) -> int:
+        """What the kernels execute, recompute included."""
+        return self.totals.hardware_flops
+
+    @property
+    def other_ops(self) -> int:
+        """Comparisons, and integer and boolean arithmetic."""
+        return self.totals.other_ops
+
+    @property
+    def bytes(self) -> int:
+        """Read plus written, op by op."""
+        return self.totals.bytes
+
+    @property
+    def params(self) -> int:
+        """Each parameter once, however often it is tied or shared."""
+        return self.totals.params
+
+    @property
+    def trainable_params(self) -> int:
+        return self.totals.trainable_params
+
+    @property
+    def active_params(self) -> int:
+        """The parameters that one token uses: routed experts are scaled by top-k / experts."""
+        return self.totals.active_params
+
+    @property
+    def param_bytes(self) -> int:
+        return self.totals.param_bytes
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return self.tables.rows
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.tables.parameters
+
+    @property
+    def modules(self) -> tuple[Module, ...]:
+        return self.tables.modules
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.tables.provenance
+
+    @property
+    def figures(self) -> dict[str, int]:
+        """Further numbers that came with the count, such as a language model's `tokens`."""
+        return dict(self.tables.figures)
+
+    @property
+    def unknown(self) -> list[str]:
+        """The ops that have no rule. With any, every total is a lower bound."""
+        return list(self.tables.unknown())
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, or could not be seen."""
+        return list(self.tables.notes)
+
+    def require_complete(self) -> None:
+        """Raises `UnknownOpError` if an op has no rule."""
+        if self.unknown:
+            raise UnknownOpError("\n".join(text.unknown_ops(self.tables)))
+
+    def where(
+        self,
+        *,
+        module: Labels = None,
+        phase: Labels = None,
+        kind: Labels = None,
+        op: Labels = None,
+        precision: Labels = None,
+        status: Labels = None,
+    ) -> Report:
+        """The rows with these labels. Each takes one name or several, and a module includes its children."""
+        rows, parameters = self.rows, self.parameters
+        selection = [self.provenance.selection] if self.provenance.selection else []
+        if module is not None:
+            known = self._module_names()
+            names = [_checked("module", name, known) for name in _listed(module)]
+            inside = {name for name in known if any(is_within(name, ancestor) for ancestor in names)}
+            rows = tuple(row for row in rows if row.module in inside)
+            parameters = tuple(p for p in parameters if inside.intersection(p.modules))
+            selection.append(f"module {', '.join(names)}")
+        wanted = {
+            "phase": [_checked("phase", name, PHASES) for name in _listed(phase)],
+            "kind": [_checked("kind", name, KINDS) for name in _listed(kind)],
+            "op": [_op_label(name) for name in _listed(op)],
+            "precision": [self._precision(name) for name in _listed(precision)],
+            "status": [_checked("status", name, STATUSES) for name in _listed(status)],
+        }
+        for (label, names), given in zip(wanted.items(), (phase, kind, op, precision, status), strict=True):
+            if given is not None:
+                rows = tuple(row for row in rows if getattr(row, label) in names)
+                selection.append(f"{label} {', '.join(names)}")
+        return self._part(rows, parameters, "; ".join(selection))
+
+    def by(self, label: str) -> dict[str, Report]:
+        """A report for each value of a label. They add up to the whole, so a module's has only its own rows."""
+        _checked("grouping", label, GROUPINGS)
+        rows: dict[str, list[Row]] = {}
+        for row in self.rows:
+            rows.setdefault(getattr(row, label), []).append(row)
+        if label != "module":
+            return {name: self._part(tuple(own), self.parameters, f"{label} {name}") for name, own in rows.items()}
+        parameters: dict[str, list[Parameter]] = {}
+        for parameter in self.parameters:  # a tied parameter goes to the first module that holds it
+            parameters.setdefault(parameter.modules[0], []).append(parameter)
+        return {
+            name: self._part(tuple(rows.get(name, ())), tuple(parameters.get(name, ())), f"module {name}, alone")
+            for name in self._module_names()
+            if name in rows or name in parameters
+        }
+
+    def __getitem__(self, module: str) -> Report:
+        return self.where(module=str(module))
+
+    def __contains__(self, module: object) -> bool:
+        return module in self._module_names()
+
+    __iter__ = None  # without this, Python would iterate by indexing with 0, 1, 2
+
+    def _module_names(self) -> dict[str, None]:
+        return dict.fromkeys(["", *(module.name for module in self.modules), *(row.module for row in self.rows)])
+
+    def _precision(self, name: str) -> str:
+        return _checked("precision", precision_name(name), [*PRECISIONS, *{row.precision for row in self.rows}])
+
+    def _part(self, rows: tuple[Row, ...], parameters: tuple[Parameter, ...], selection: str) -> Report:
+        provenance = replace(self.provenance, selection=selection)
+        return Report(replace(self.tables, rows=rows, parameters=parameters, provenance=provenance, figures={}))
+
+    def table(self, depth: int | None = None, by: str = "module") -> str:
+        """The printed report, with the module tree cut at `depth`, or grouped by another label."""
+        return text.report(self.tables, depth, _checked("grouping", by, GROUPINGS))
+
+    def to_json(self) -> str:
+        return encode_report(self.tables)
+
+    def save(self, path: FilePath) -> None:
+        """Writes versioned JSON, which `flopmeter.load` reads."""
+        write_atomically(path, self.to_json())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self.tables == other.tables
+
+    def __hash__(self) -> int:
+        return hash(self.totals)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return text.as_html(self.table())
+
+
+def _listed(labels: Any) -> list[Any]:
+    if labels is None:
+        return []
+    return list(labels) if isinstance(labels, (list, tuple, set, frozenset)) else [labels]
+
+
+def _checked(what: str, name: str, known: Iterable[str]) -> str:
+    if name not in known:
+        raise unknown_name(what, str(name), known)
+    return name
+
+
+def _op_label(op: object) -> str:
+    """The label aten.mm, from mm, aten::mm or torch.ops.aten.mm.default."""
+    parts = str(op).replace("::", ".").split(".")
+    return ".".join(parts[:2] if len(parts) > 1 else ["aten", *parts])

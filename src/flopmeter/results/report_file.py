@@ -1,0 +1,130 @@
+"""The saved form of a report. docs/files.md describes it; a change here needs a new version."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+import msgspec
+
+from flopmeter.core.cost import Cost
+from flopmeter.core.rows import Kind, Phase, Row, Shape, Status
+from flopmeter.core.tables import MissingRule, Module, Parameter, Provenance, Tables
+
+FORMAT = "flopmeter-report"
+VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class SavedLabels(msgspec.Struct):
+    op: str
+    module: str
+    phase: Phase
+    kind: Kind
+    precision: str
+    status: Status
+
+
+class _SavedRow(SavedLabels):
+    shapes: tuple[Shape, ...]
+    flops: Count
+    dense_flops: Count
+    hardware_flops: Count
+    other_ops: Count
+    bytes_read: Count
+    bytes_written: Count
+    calls: Count
+
+
+class _SavedParameter(msgspec.Struct):
+    name: str
+    modules: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    shape: Shape
+    precision: str
+    elements: Count
+    active: Count
+    bytes: Count
+    trainable: bool
+
+
+class _SavedModule(msgspec.Struct):
+    name: str
+    type: str
+    outputs: tuple[Shape, ...]
+
+
+class _SavedMissingRule(msgspec.Struct):
+    op: str
+    arguments: tuple[str, ...]
+    reason: str
+
+
+class SavedContext(msgspec.Struct):
+    """Everything but the rows. A formula's file has the same."""
+
+    notes: tuple[str, ...]
+    provenance: Provenance
+    figures: dict[str, int]
+    missing_rules: tuple[_SavedMissingRule, ...]
+    modules: tuple[_SavedModule, ...]
+    parameters: tuple[_SavedParameter, ...]
+
+    def tables(self, rows: tuple[Row, ...]) -> Tables:
+        fields = msgspec.structs.astuple
+        return Tables(
+            rows,
+            tuple(Parameter(*fields(parameter)) for parameter in self.parameters),
+            tuple(Module(*fields(module)) for module in self.modules),
+            tuple(MissingRule(*fields(missing)) for missing in self.missing_rules),
+            self.notes,
+            self.provenance,
+            self.figures,
+        )
+
+
+class _SavedReport(SavedContext):
+    totals: dict[str, int]
+    rows: tuple[_SavedRow, ...]
+
+
+def context_of(tables: Tables) -> dict[str, Any]:
+    return {
+        "notes": tables.notes,
+        "provenance": vars(tables.provenance),
+        "figures": tables.figures,
+        "missing_rules": [missing._asdict() for missing in tables.missing],
+        "modules": [module._asdict() for module in tables.modules],
+        "parameters": [parameter._asdict() for parameter in tables.parameters],
+    }
+
+
+def as_json(content: dict[str, Any]) -> str:
+    """JSON with a line for each record, which keeps diffs readable."""
+
+    def field(value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items()) + "\n}\n"
+
+
+def encode_report(tables: Tables) -> str:
+    rows = [dict(zip(Row._fields[:-1], row, strict=False)) | row.cost._asdict() for row in tables.rows]
+    head = {"format": FORMAT, "version": VERSION, "totals": tables.totals()._asdict(), "unknown": tables.unknown()}
+    return as_json(head | context_of(tables) | {"rows": rows})
+
+
+def decode_report(content: dict[str, Any]) -> Tables:
+    """Raises ValueError, with the place, for content that is not a whole report."""
+    saved = msgspec.convert(content, _SavedReport)
+    rows = tuple(
+        Row(row.op, row.module, row.phase, row.kind, row.precision, row.shapes, row.status, Cost(*(getattr(row, measure) for measure in Cost._fields)))
+        for row in saved.rows
+    )
+    tables = saved.tables(rows)
+    for name, total in tables.totals()._asdict().items():
+        if saved.totals.get(name) != total:
+            raise ValueError(f"its rows add up to {name} = {total}, but its totals say {saved.totals.get(name)}")
+    return tables

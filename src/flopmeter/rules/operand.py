@@ -1,0 +1,111 @@
+"""What a rule is told about a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from flopmeter.core.precision import is_complex, is_floating
+from flopmeter.core.rows import Shape
+
+
+class Values(Protocol):
+    """Reads a tensor's contents. Each method gives None where they cannot be read."""
+
+    def tolist(self) -> Any | None: ...
+
+    def count_nonzero(self) -> int | None: ...
+
+    def stored_along(self, dim: int) -> list[int] | None:
+        """For a sparse matrix: how many values are stored at each index of `dim`."""
+
+    def unmasked(self, queries: int, keys: int, *, causal: bool, nonzero_masks: bool) -> int | None:
+        """For an attention mask: the pairs that it lets through, summed over its leading axes."""
+
+
+class _NoValues:
+    def tolist(self) -> None:
+        return None
+
+    def count_nonzero(self) -> None:
+        return None
+
+    def stored_along(self, dim: int) -> None:
+        return None
+
+    def unmasked(self, queries: int, keys: int, *, causal: bool, nonzero_masks: bool) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor's description.
+
+    `numel` is the values that it holds: the stored ones if it is sparse, the real ones if it is nested.
+    `nbytes` is what reading it once moves, so an axis that is only broadcast does not count.
+    A nested tensor has its padded size as `shape`, and its members' sizes in `components`.
+    """
+
+    shape: Shape
+    dtype: str
+    itemsize: int
+    numel: int
+    nbytes: int
+    layout: str = "strided"
+    requires_grad: bool = False
+    components: tuple[Shape, ...] = ()
+    values: Values = field(default=_NoValues(), repr=False, compare=False)
+
+    @staticmethod
+    def dense(shape: Shape, dtype: str, itemsize: int) -> Operand:
+        numel = math.prod(shape)
+        return Operand(shape, dtype, itemsize, numel, numel * itemsize)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def rows(self) -> int:
+        """How many vectors along the last axis it holds."""
+        if self.components:
+            return sum(math.prod(shape[:-1]) for shape in self.components)
+        return math.prod(self.shape[:-1])
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.layout.startswith("sparse")
+
+    @property
+    def is_floating(self) -> bool:
+        return is_floating(self.dtype)
+
+    @property
+    def is_complex(self) -> bool:
+        return is_complex(self.dtype)
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim] if self.shape else 1
+
+    def lanes(self, dim: int) -> int:
+        """How many vectors along `dim` it holds."""
+        return math.prod(size for axis, size in enumerate(self.shape) if axis != dim % self.ndim)
+
+
+def operands_in(value: object) -> Iterator[Operand]:
+    """The operands in an argument or a result, however deep in lists."""
+    if isinstance(value, Operand):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from operands_in(item)
+
+
+def first(value: object) -> Operand:
+    return next(operands_in(value))
+
+
+def bytes_of(*values: object) -> int:
+    return sum(operand.nbytes for operand in operands_in(values))

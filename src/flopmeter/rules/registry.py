@@ -1,0 +1,174 @@
+"""Which rule costs which op."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import inspect
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from flopmeter.core.errors import InputError, summarise
+from flopmeter.rules.work import Work
+
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Work])
+
+ENTRY_POINT_GROUP = "flopmeter.rules"
+FAMILIES = (
+    "products",
+    "convolutions",
+    "attention",
+    "transformer_layers",
+    "recurrent",
+    "pointwise",
+    "reductions",
+    "norms",
+    "pooling",
+    "resampling",
+    "losses",
+    "optimizers",
+    "indexing",
+    "ordering",
+    "linear_algebra",
+    "distances",
+    "quantised",
+    "vision",
+    "collectives",
+    "movement",
+    "free",
+)
+_QUALIFIED_NAME = re.compile(r"(\w+)(?:::|\.)(\w+)(?:\.(\w+))?")
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Work]
+    formula: str
+
+    @cached_property
+    def _parameters(self) -> tuple[inspect.Parameter, ...]:
+        return tuple(inspect.signature(self.function).parameters.values())
+
+    def __call__(self, arguments: Mapping[str, Any], **context: Any) -> Work:
+        """Binds by the schema's names. A required parameter with another name goes by position."""
+        names = list(arguments)
+        positional: list[Any] = []
+        keywords: dict[str, Any] = {}
+        for position, parameter in enumerate(self._parameters):
+            name = parameter.name
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                positional += [arguments[rest] for rest in names[position:]]
+                continue
+            if parameter.kind is parameter.VAR_KEYWORD:
+                taken = {other.name for other in self._parameters} | set(names[: len(positional)])
+                keywords |= {rest: arguments[rest] for rest in names if rest not in taken}
+                continue
+            if name in arguments:
+                value = arguments[name]
+            elif name in context:
+                value = context[name]
+            elif parameter.default is not parameter.empty:
+                value = parameter.default
+            elif position < len(names):
+                value = arguments[names[position]]
+            else:
+                raise TypeError(f"the rule takes {name!r}, but the op's arguments are {', '.join(names)}")
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                keywords[name] = value
+            else:
+                positional.append(value)
+        work = self.function(*positional, **keywords)
+        if not isinstance(work, Work):
+            raise TypeError(f"the rule returned {type(work).__name__}, not Work")
+        return work
+
+
+class Registry:
+    """Built-in rules, then those that libraries ship, then the user's, which win."""
+
+    def __init__(self) -> None:
+        self.built_in: dict[str, Rule] = {}
+        self.added: dict[str, Rule] = {}
+        self.faults: list[str] = []
+        self.revision = 0
+        self._loaded = False
+        self._lock = threading.RLock()
+
+    def find(self, name: str) -> Rule | None:
+        self.load()
+        return self.added.get(name) or self.built_in.get(name)
+
+    def load(self) -> None:
+        with self._lock:
+            if self._loaded:
+                return
+            self._loaded = True
+            for family in FAMILIES:
+                importlib.import_module(f"flopmeter.rules.{family}")
+            users = dict(self.added)
+            for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+                try:
+                    loaded = entry_point.load()
+                    if callable(loaded):
+                        loaded()
+                except Exception as error:
+                    self.faults.append(f"The rules of {entry_point.name} did not load: {summarise(error)}")
+            self.added |= users
+
+
+REGISTRY = Registry()
+
+
+def rule(*ops: object) -> Callable[[RuleFunction], RuleFunction]:
+    """Registers the cost of an op, named like "mylib::fused_mlp" or given as the op itself.
+
+    The function takes any of the op's arguments by name, with an `Operand` in place of each tensor,
+    and `result` for what the op returned. It returns `Work`.
+    """
+    if not ops:
+        raise InputError('Name the op: @rule("mylib::my_op").')
+    names = [_qualified_name(op) for op in ops]
+
+    def register(function: RuleFunction) -> RuleFunction:
+        for name in names:
+            REGISTRY.added[name] = Rule(function, inspect.getdoc(function) or "")
+        REGISTRY.revision += 1
+        return function
+
+    return register
+
+
+def ops(names: str, formula: str | None = None) -> Callable[[RuleFunction], RuleFunction]:
+    """Registers a built-in rule. A name without a namespace is ATen's; the docstring is the formula."""
+
+    def register(function: RuleFunction) -> RuleFunction:
+        text = formula or (inspect.getdoc(function) or "").split("\n\n")[0]
+        entry = Rule(function, " ".join(text.split()))
+        for name in names.split():
+            qualified = name if "::" in name else f"aten::{name}"
+            if REGISTRY.built_in.setdefault(qualified, entry) is not entry:
+                raise ValueError(f"{qualified} has two built-in rules")
+        return function
+
+    return register
+
+
+def within(namespace: str, names: str) -> str:
+    return "".join(f" {namespace}::{name} " for name in names.split())
+
+
+def _qualified_name(op: object) -> str:
+    # Ops print as "mylib.op.default", and custom_op's wrapper as "<CustomOpDef(mylib::op)>".
+    text = str(op).removeprefix("<CustomOpDef(").removesuffix(")>").removeprefix("torch.ops.")
+    match = _QUALIFIED_NAME.fullmatch(text)
+    if match is None:
+        raise InputError(
+            f'{op!r} does not name an op. Write its namespace and name: @rule("mylib::my_op"). '
+            "For a Python function or a module, use flopmeter.declare."
+        )
+    namespace, name, overload = match.groups()
+    return f"{namespace}::{name}" + (f".{overload}" if overload not in (None, "default") else "")
