@@ -9,6 +9,7 @@ from flopmeter.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from flopmeter.api.count import count as count
+    from flopmeter.api.derive import derive as derive
     from flopmeter.api.record import Recording as Recording
     from flopmeter.api.record import record as record
     from flopmeter.capture.declared import declare as declare
@@ -18,15 +19,20 @@ if TYPE_CHECKING:
     from flopmeter.core.errors import ShapeError as ShapeError
     from flopmeter.core.errors import UnknownNameError as UnknownNameError
     from flopmeter.core.errors import UnknownOpError as UnknownOpError
+    from flopmeter.results.formula import Formula as Formula
     from flopmeter.results.loading import load as load
     from flopmeter.results.report import Report as Report
     from flopmeter.rules.operand import Operand as Operand
     from flopmeter.rules.registry import rule as rule
     from flopmeter.rules.work import Work as Work
+    from flopmeter.sources.language.model import LanguageModel as LanguageModel
 
 # Each name is imported when it is first used, so that `import flopmeter` does not import torch.
 _HOMES = {
     "count": "api.count",
+    "derive": "api.derive",
+    "LanguageModel": "sources.language.model",
+    "Formula": "results.formula",
     "record": "api.record",
     "Recording": "api.record",
     "declare": "capture.declared",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,18 +10,14 @@ import torch
 from torch import nn
 
 from flopmeter.api.inputs import describe_inputs, prepare_inputs
-from flopmeter.api.programs import captured_by, describe_mode, is_meta, is_weightless, module_behind
-from flopmeter.api.shape_errors import as_shape_error
-from flopmeter.capture.attribution import IGNORED
-from flopmeter.capture.mode import active_recorders, scoped
-from flopmeter.capture.recorder import Recorder, SymbolicRunner
+from flopmeter.api.programs import captured_by, describe_mode, is_weightless, module_behind
+from flopmeter.api.running import Loss, ignored, run_once
+from flopmeter.capture.recorder import Recorder
 from flopmeter.capture.state import StateGuard
 from flopmeter.capture.trees import tensors_in
 from flopmeter.core.errors import InputError
-from flopmeter.core.tables import Provenance, Tables
+from flopmeter.core.tables import Provenance
 from flopmeter.results.report import Report
-
-Loss = Callable[[Any], Any]
 
 _OPTIONS = ("kwargs", "backward", "loss", "target", "strict")
 
@@ -57,54 +52,34 @@ def count(
         nearest = difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.75)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"Pass the model's keywords as kwargs={{{name!r}: ...}}."
         raise TypeError(f"count() has no option {name!r}. {advice}")
-    report = Report(trace(fn, args, kwargs, backward=backward, loss=loss, target=target)[0])
-    if strict:
-        report.require_complete()
-    return report
-
-
-def trace(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None,
-    *,
-    backward: bool = False,
-    loss: Loss | None = None,
-    target: str | None = None,
-    model: nn.Module | None = None,
-    symbolic: SymbolicRunner | None = None,
-) -> tuple[Tables, Recorder]:
-    """`count` without the report. `model` names the modules when `fn` is only a function around it."""
-    _check(fn, kwargs, backward, loss)
-    model = module_behind(fn) if model is None else model
-    nearby = [*captured_by(fn), *args]
+    check_options(fn, kwargs, backward, loss)
+    model, nearby = module_behind(fn), [*captured_by(fn), *args, kwargs]
     moves_inputs = is_weightless(model)
-    weightless = moves_inputs or any(map(is_weightless, nearby)) or any(map(is_meta, tensors_in([nearby, kwargs])))
+    weightless = moves_inputs or any(map(is_weightless, nearby)) or any(t.is_meta for t in tensors_in(nearby))
     guard = StateGuard()
-    _protect(guard, [*nearby, kwargs])
-    recorder = Recorder(model, guard=guard, weightless=weightless, symbolic=symbolic)
+    _protect(guard, nearby)
+    recorder = Recorder(model, guard=guard, weightless=weightless)
+    if target is not None:
+        recorder.note(f"target={target!r} does not change this count: one flash attention kernel stands for all.")
+
+    def call() -> Any:
+        with ignored():
+            call_args, call_kwargs = prepare_inputs(fn, args, dict(kwargs or {}), recorder.contents, moves_inputs)
+        return fn(*call_args, **call_kwargs)
+
+    run_once(call, recorder, backward, loss)
     provenance = Provenance(
         model="" if model is not None else _function_name(fn),
         mode=describe_mode(model, backward),
         inputs=describe_inputs(args, kwargs or {}),
     )
-    with guard.restoring(), _recording_gradients() if backward else contextlib.nullcontext():
-        call_args, call_kwargs = prepare_inputs(fn, args, dict(kwargs or {}), recorder.contents, moves_inputs)
-        try:
-            with recorder.watching():
-                output = fn(*call_args, **call_kwargs)
-                recorder.unseen.check_outputs(output, recorder.index.outside)
-                if backward:
-                    _run_backward(loss(output) if loss else _own_loss(output), guard)
-        except Exception as error:
-            shape_error = as_shape_error(error, recorder)
-            if shape_error is None:
-                raise
-            raise shape_error from error
-    return recorder.tables(provenance), recorder
+    report = Report(recorder.tables(provenance))
+    if strict:
+        report.require_complete()
+    return report
 
 
-def _check(fn: object, kwargs: object, backward: bool, loss: Loss | None) -> None:
+def check_options(fn: object, kwargs: object, backward: bool, loss: Loss | None) -> None:
     if not callable(fn):
         raise InputError(
             f"count takes a module or a function and then its inputs, but was given {type(fn).__name__} first. "
@@ -133,25 +108,3 @@ def _protect(guard: StateGuard, nearby: list[object]) -> None:
 def _function_name(fn: object) -> str:
     name = getattr(fn, "__name__", "")
     return name if name.isidentifier() else ""
-
-
-def _recording_gradients() -> contextlib.AbstractContextManager[Any]:
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
-
-
-def _own_loss(output: Any) -> Any:
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return own if isinstance(own, torch.Tensor) else output
-
-
-def _run_backward(start: Any, guard: StateGuard) -> None:
-    roots = list({id(tensor): tensor for tensor in tensors_in(start) if tensor.requires_grad}.values())
-    if not roots:
-        raise InputError(
-            "backward=True, but no output requires a gradient. Unfreeze some parameters or call "
-            "requires_grad_() on an input, and check that the model does not run under no_grad."
-        )
-    guard.hide_gradients()
-    with scoped(active_recorders(), IGNORED):
-        seeds = [torch.ones_like(root) for root in roots]
-    torch.autograd.backward(roots, seeds)

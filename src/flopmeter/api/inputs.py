@@ -44,9 +44,10 @@ def prepare_inputs(
                 with torch.enable_grad():
                     result = tensor.detach().requires_grad_().clone()
             if to_meta and is_movable(tensor):
-                values, result = tensor.detach(), result.to("meta")
-                if not tensor.requires_grad and values.numel() <= 1 << 26:
-                    contents.give(result, values)
+                result = contents.moved(tensor)
+                if tensor.requires_grad:
+                    with torch.enable_grad():
+                        result = result.requires_grad_() if tensor.is_leaf else result.requires_grad_().clone()
             prepared[id(tensor)] = result
         return prepared[id(tensor)]
 
@@ -87,3 +88,10 @@ def _ones(shape: tuple[int, ...]) -> torch.Tensor:
 
 def _positions(shape: tuple[int, ...]) -> torch.Tensor:
     return torch.arange(shape[-1], device="cpu")
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is arguments and a dict is keywords. Anything else is the one argument."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)), {}

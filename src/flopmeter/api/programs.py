@@ -6,8 +6,10 @@ import contextlib
 import functools
 import inspect
 import itertools
+import types
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import nn
 
 
@@ -55,5 +57,12 @@ def describe_mode(model: nn.Module | None, backward: bool) -> str:
     return passes
 
 
-def is_meta(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_meta
+def rebound(program: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    """The same callable, on another module in place of the one behind it."""
+    if isinstance(program, nn.Module):
+        return model
+    if isinstance(program, functools.partial):
+        return functools.partial(rebound(program.func, model), *program.args, **program.keywords)
+    if inspect.ismethod(program):
+        return types.MethodType(program.__func__, model)
+    return rebound(inspect.unwrap(program), model)

@@ -162,8 +162,7 @@ class Attribution:
                 self._note(_EARLIER_FORWARD)
         is_reentrant = "Checkpoint" in name
         recomputer = maker.module if is_reentrant else checkpoint_caller or maker.module
-        scope = None if maker.scope is IGNORED else maker.scope
-        return self.site_of(maker.module, "backward", scope), recomputer, is_reentrant
+        return self.site_of(maker.module, "backward", maker.scope), recomputer, is_reentrant
 
     def _if_clipping(self) -> Site | None:
         """Clipping gradients belongs to the update, although no optimizer is stepping."""

@@ -14,9 +14,10 @@ from flopmeter._torch.tensors import is_fake
 from flopmeter.capture.attribution import Scope, Site
 from flopmeter.capture.entries import Entry, entry_for, free_entry, uses_tf32
 from flopmeter.capture.plans import Plan, signature, with_symbols_hashable
-from flopmeter.capture.trees import storage_of, tensors_in
+from flopmeter.capture.trees import map_tensors, storage_of, tensors_in
 from flopmeter.capture.weightless import answers
 from flopmeter.capture.weightless.replay import replay_of
+from flopmeter.capture.weightless.symbolic import run_symbolic
 from flopmeter.core.rows import Phase
 from flopmeter.rules.pricing import Charge
 from flopmeter.rules.registry import REGISTRY
@@ -121,7 +122,7 @@ class CountingMode(dispatch.Mode):
 
     def _run_free(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        result = recorder.symbolic.run(plan.op, args, kwargs) if recorder.symbolic else plan.op(*args, **kwargs)
+        result = run_symbolic(plan, args, kwargs, recorder.contents) if recorder.symbolic else plan.op(*args, **kwargs)
         if plan.allocates:
             recorder.unseen.allocated(result)
             recorder.contents.allocated(result)
@@ -139,8 +140,11 @@ class CountingMode(dispatch.Mode):
             result = entry.replay(args)
         else:
             try:
-                result = recorder.symbolic.run(plan.op, args, kwargs) if recorder.symbolic else plan.op(*args, **kwargs)
+                result = run_symbolic(plan, args, kwargs, recorder.contents) if recorder.symbolic else plan.op(*args, **kwargs)
             except RuntimeError as error:
+                if answers.mixes_devices(plan, args, kwargs):
+                    moved = map_tensors(lambda t: t if t.is_meta else recorder.contents.moved(t), (args, kwargs))
+                    return self._run_and_cost(plan, moved[0], moved[1], site)
                 if not answers.needs_values(plan, args, kwargs, error):
                     raise
                 result = answers.answer(plan, args, kwargs, recorder.contents)
@@ -148,7 +152,8 @@ class CountingMode(dispatch.Mode):
         if entry is None:
             entry = self._new_entry(plan, key, args, kwargs, result)
         if entry.on_meta:
-            recorder.observe_weightless(plan, entry, args, kwargs, result)
+            recorder.observe_weightless(entry, site)
+            recorder.contents.observe(plan, args, kwargs, result)
         elif recorder.unseen.unwritten:
             self._check_inputs(plan, entry, args, kwargs, site)
         if plan.is_choice:

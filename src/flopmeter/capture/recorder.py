@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +18,6 @@ from flopmeter.capture.higher_order import run_higher_order
 from flopmeter.capture.hooks import Hooks
 from flopmeter.capture.mode import CountingMode, active_recorders
 from flopmeter.capture.modules import ModuleIndex, parameter_table, type_name
-from flopmeter.capture.plans import Plan
 from flopmeter.capture.process import prepared_for_counting
 from flopmeter.capture.state import StateGuard
 from flopmeter.capture.unseen import Unseen
@@ -36,8 +35,8 @@ _AUTOCAST_ON_META = (
 _LAZY = "A lazy module never ran, so its parameters have no size yet."
 
 
-class SymbolicRunner(Protocol):
-    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+class LoopError(Exception):
+    """One op repeated more often than the caller was willing to wait for."""
 
 
 class Recorder:
@@ -49,13 +48,15 @@ class Recorder:
         *,
         guard: StateGuard | None = None,
         weightless: bool = False,
-        symbolic: SymbolicRunner | None = None,
+        symbolic: bool = False,
+        most_repeats: int | None = None,
     ) -> None:
         self.guard = guard
         self.symbolic = symbolic
         self.is_open = False
         self.banks: list[experts.Bank] = []
         self._weightless = weightless
+        self._most_repeats = most_repeats
         self._notes: dict[str, None] = {}
         self._interned: dict[object, Entry] = {}
         self._choices: dict[experts.Choice, int] = {}
@@ -102,11 +103,10 @@ class Recorder:
         """Counts, by its rule, work that did not come through the dispatcher as one op."""
         self.add(entry_for_named(name, arguments, result, self.contents), self.attribution.current())
 
-    def observe_weightless(
-        self, plan: Plan, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> None:
+    def observe_weightless(self, entry: Entry, site: Site) -> None:
         self._saw_meta = True
-        self.contents.observe(plan, args, kwargs, result)
+        if self._most_repeats is not None and site.tally.get(entry, 0) > self._most_repeats:
+            raise LoopError(entry.op)
         if entry.has_matmul and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
             self.note(_AUTOCAST_ON_META)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-Function = Literal["floor", "min", "max", "log2"]
+Function = Literal["floor", "log2"]
 
 
 def _times_log2(count: int, n: int) -> int:
@@ -15,14 +15,12 @@ def _times_log2(count: int, n: int) -> int:
 
 FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
     "floor": lambda numerator, denominator: numerator // denominator,
-    "min": min,
-    "max": max,
     "log2": _times_log2,
 }
 
 
 class Apply(NamedTuple):
-    """A factor that is no polynomial: floor(left / right), min, max, or left · log2(right), rounded."""
+    """A factor that is no polynomial: floor(left / right), or left · log2(right), rounded."""
 
     function: Function
     left: Polynomial
@@ -181,8 +179,6 @@ def apply(function: Function, left: Polynomial, right: Polynomial) -> Polynomial
         return left // right
     if left.constant is not None and right.constant is not None:
         return Polynomial.of(FUNCTIONS[function](left.constant, right.constant))
-    if function != "log2" and (gap := (left - right).constant) is not None:
-        return left if (gap > 0) == (function == "max") else right
     return Polynomial.of(Apply(function, left, right))
 
 

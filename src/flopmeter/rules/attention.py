@@ -112,16 +112,22 @@ def _cudnn(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
     return (_flash if query.ndim == 3 else _heads_first)(query, key, arguments)
 
 
+def _varlen(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
+    left, right = arguments["window_size"] or (None, None)
+    starts = {"cum_seq_q": arguments["cu_seq_q"], "cum_seq_k": arguments["cu_seq_k"]}
+    return _flash(query, key, arguments | starts | {"window_size_left": left, "window_size_right": right})
+
+
 def _register(pairs_of: Callable[[Operand, Operand, Arguments], Pairs], forward: str, backward: str) -> None:
     @ops(forward, _FORWARD)
     def forward_rule(*, query: Operand, key: Operand, value: Operand, **arguments: Any) -> Work:
         pairs = pairs_of(query, key, arguments)
-        return pairs.forward(query.size(-1), value.size(-1), arguments["dropout_p"] > 0)
+        return pairs.forward(query.size(-1), value.size(-1), arguments.get("dropout_p", 0) > 0)
 
     @ops(backward, _BACKWARD)
     def backward_rule(*, query: Operand, key: Operand, value: Operand, **arguments: Any) -> Work:
         pairs = pairs_of(query, key, arguments)
-        return pairs.backward(query, key, value, arguments["dropout_p"] > 0, _mask_of(arguments))
+        return pairs.backward(query, key, value, arguments.get("dropout_p", 0) > 0, _mask_of(arguments))
 
 
 _register(
@@ -141,6 +147,7 @@ _register(
 )
 _register(_efficient, "_efficient_attention_forward", "_efficient_attention_backward")
 _register(_cudnn, "_cudnn_attention_forward", "_cudnn_attention_backward")
+_register(_varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward")
 
 
 @ops("higher_order::flex_attention")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flopmeter.rules.operand import Operand, bytes_of, first
-from flopmeter.rules.registry import ops
+from flopmeter.rules.registry import ops, within
 from flopmeter.rules.work import Work
 
 _NONE, _MEAN, _SUM = 0, 1, 2
@@ -97,3 +97,20 @@ def connectionist_temporal(
     else:
         cells = sum(length * (2 * count + 1) for length, count in zip(frames, labels, strict=True))
     return Work.reduction(12 * cells if grad is None else 24 * cells + 4 * log_probs.numel).estimated()
+
+
+@ops(within("torch_nn", "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction"))
+def linear_cross_entropy(
+    input: Operand,
+    linear_weight: Operand,
+    linear_bias: Operand | None,
+    compute_input_grad: bool = False,
+    compute_linear_weight_grad: bool = False,
+    compute_linear_bias_grad: bool = False,
+) -> Work:
+    """A linear layer and 5 per logit. It also computes the gradients that it is asked for: the product
+    again for each, and 4 per logit."""
+    logits, products = input.rows * linear_weight.rows, compute_input_grad + compute_linear_weight_grad
+    gradient_steps = 4 * bool(products or compute_linear_bias_grad) + compute_linear_bias_grad
+    softmax = Work.reduction((5 + (linear_bias is not None) + gradient_steps) * logits)
+    return Work.macs(logits * input.size(-1)) * (1 + products) + softmax

@@ -90,8 +90,8 @@ def bincount(x: Operand, weights: Operand | None) -> Work:
 
 @ops("histc _histogramdd_from_bin_cts")
 def even_histogram(x: Operand, weight: Operand | None = None) -> Work:
-    """2 per element to find its bin, and 1 to add it in."""
-    return Work.elementwise(2 * x.numel) + _tally(x.numel, weight)
+    """1 other op per element to find its bin, and 1 to add it in."""
+    return Work.other_ops(x.numel) + _tally(x.numel, weight)
 
 
 @ops("histogram _histogramdd_from_bin_tensors")

@@ -169,9 +169,9 @@ def _values_per_element(operand: Operand) -> int:
     return 2 if operand.dtype == "fp4" else 1  # fp4 is stored in pairs along k
 
 
-@ops("_grouped_mm")
+@ops("_grouped_mm transformers::grouped_mm_fallback")
 def grouped_mm(
-    left: Operand, right: Operand, offs: Operand | None, bias: Operand | None, result: Operand
+    left: Operand, right: Operand, offs: Operand | None, result: Operand, bias: Operand | None = None
 ) -> Work:
     """2kn for each row that belongs to a group. Only the matrices of groups with rows are read."""
     if offs is None:
@@ -191,12 +191,19 @@ def grouped_mm(
     return work.moving(read=bytes_of(left, right, offs, bias) - idle_bytes)
 
 
+@ops("transformers::grouped_mm_fallback_backward")
+def grouped_mm_backward(input: Operand, weight: Operand, offs: Operand, grad_output: Operand) -> Work:
+    """The forward product for each required gradient."""
+    forward = Work(grouped_mm(input, weight, offs, grad_output).parts)
+    return forward * (input.requires_grad + weight.requires_grad)
+
+
 @ops("_scaled_grouped_mm _scaled_grouped_mm_v2")
 def scaled_grouped_mm(
     left: Operand, right: Operand, offs: Operand | None, bias: Operand | None, result: Operand
 ) -> Work:
     """As `_grouped_mm`, plus 1 per result for each of the two scales."""
-    work = grouped_mm(left, right, offs, None, result) * _values_per_element(left)
+    work = grouped_mm(left, right, offs, result) * _values_per_element(left)
     return with_bias(work + Work.elementwise(2 * result.numel), bias, result)
 
 

@@ -104,9 +104,10 @@ def renorm(x: Operand, p: float, dim: int) -> Work:
 
 
 @ops("cumsum cumprod cummax cummin _cummax_helper _cummin_helper")
-def scan(x: Operand, dim: int) -> Work:
+def scan(x: Operand, dim: int, dtype: str | None = None) -> Work:
     """n − 1 for each n values."""
-    return Work.reduction(x.numel - x.lanes(dim) if x.numel else 0)
+    work = Work.reduction(x.numel - x.lanes(dim) if x.numel else 0)
+    return work.at(dtype) if dtype else work
 
 
 @ops("logcumsumexp _logcumsumexp")

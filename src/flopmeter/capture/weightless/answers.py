@@ -14,18 +14,29 @@ from flopmeter.capture.weightless.recipes import Trust, map_views
 from flopmeter.core.errors import InputError
 
 _COPIES = ("aten::_to_copy", "aten::copy_")
+_GROUPED = "aten::_grouped_mm"
 _MOST_FLOAT_GUESSES = 20_000
+
+
+def mixes_devices(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether real tensors met meta ones, as when a model makes a mask without naming a device."""
+    tensors = list(tensors_in([args, kwargs]))
+    real = [tensor for tensor in tensors if not tensor.is_meta and tensor.ndim]
+    writes_real = any(not tensor.is_meta for tensor in tensors_in(plan.written_arguments(args, kwargs)))
+    return bool(real) and any(tensor.is_meta for tensor in tensors) and not writes_real and not plan.is_data_dependent
 
 
 def needs_values(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> bool:
     """Whether an op failed for want of values, and not because the program is wrong."""
     if not any(tensor.is_meta for tensor in tensors_in([args, kwargs])):
         return False
-    return plan.is_data_dependent or isinstance(error, NotImplementedError)
+    return plan.is_data_dependent or isinstance(error, NotImplementedError) or plan.schema.name == _GROUPED
 
 
 def answer(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], contents: Contents) -> Any:
     """Runs the op on the CPU, on worked-out or guessed values. Tensors that it returns go back to meta."""
+    if plan.schema.name == _GROUPED:
+        return _grouped_product(**plan.schema.bind(args, kwargs))
     if plan.schema.name == "aten::index" and contents.depends_on_weights(args[0]):
         return _index_by_masks(plan, args, contents)
     sources = args[1:] if plan.schema.name == "aten::copy_" else args
@@ -51,6 +62,15 @@ def answer(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], contents: 
         real_args, real_kwargs = map_views(lambda view: view, (real_args, real_kwargs), None)
         result = plan.op(*real_args, **real_kwargs)
         return args[0] if plan.written and result is real_args[0] else map_tensors(weightless, result)
+
+
+def _grouped_product(self: torch.Tensor, mat2: torch.Tensor, offs: Any, out_dtype: Any, **_: Any) -> torch.Tensor:
+    """The meta kernel takes only what one CUDA kernel does, bf16, although real ones take more."""
+    if self.size(-1) != mat2.size(-2):
+        raise RuntimeError(f"Grouped matrices of shapes {tuple(self.shape)} and {tuple(mat2.shape)} do not match")
+    groups = () if self.ndim != mat2.ndim else (offs.size(0),) if self.ndim == 2 else (self.size(0),)
+    with unobserved():
+        return self.new_empty((*groups, self.size(-2), mat2.size(-1)), dtype=out_dtype or self.dtype)
 
 
 def _index_by_masks(plan: Plan, args: tuple[Any, ...], contents: Contents) -> Any:

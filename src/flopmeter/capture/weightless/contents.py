@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from flopmeter._torch.dispatch import unobserved
+from flopmeter.capture.masks import allowed
 from flopmeter.capture.plans import Plan
 from flopmeter.capture.trees import storage_of, tensors_in
-from flopmeter.capture.weightless.patterns import unmasked_pairs
-from flopmeter.capture.weightless.recipes import Layout, Recipe, TooLargeError, Trust, View, views_in
+from flopmeter.capture.weightless.patterns import Pattern, find_pattern, unmasked_pairs
+from flopmeter.capture.weightless.recipes import LARGEST, Layout, Recipe, TooLargeError, Trust, View, views_in
 
 GUESSED_INTEGERS = "The program read integers that have no values on the meta device. They were taken to be 1."
 GUESSED_FLOATS = (
@@ -46,6 +47,14 @@ class Contents:
         layout = Layout.of(tensor)
         recipe = Recipe(function, (layout.shape,), {}, layout, Trust.KNOWN, assumptions=frozenset({assumption}))
         self._recipes.setdefault(tensor.untyped_storage(), recipe)
+
+    def moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A meta tensor in place of a real one, with its values unless it is a weight or very large."""
+        with unobserved():
+            stand_in = torch.empty_like(tensor, device="meta")
+            if not tensor.requires_grad and tensor.numel() <= LARGEST:
+                self.give(stand_in, tensor)
+        return stand_in
 
     def allocated(self, tensor: Any) -> None:
         if type(tensor) is torch.Tensor and tensor.is_meta and tensor.layout == torch.strided:
@@ -162,6 +171,13 @@ class Contents:
             self.note(assumption)
         with unobserved():
             return view.whole(None)
+
+    def pattern_of(self, mask: torch.Tensor) -> Pattern | None:
+        view = self.view_of(mask)
+        if view.recipe.trust < Trust.KNOWN:
+            return None
+        with unobserved():
+            return find_pattern(lambda rows: allowed(view.rows(rows, None)), mask.size(-2), mask.size(-1))
 
     def unmasked(self, mask: torch.Tensor, queries: int, keys: int, causal: bool, nonzero_masks: bool) -> int | None:
         view = self.view_of(mask)

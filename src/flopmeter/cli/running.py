@@ -1,0 +1,62 @@
+"""What every command does about errors and standard output."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from flopmeter.core.errors import FlopmeterError, UnknownOpError, summarise
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """One message and an exit code, with the traceback only on request."""
+
+    @click.option("--traceback", "shows_traceback", is_flag=True, help="Show the traceback of an error.")
+    @functools.wraps(command)
+    def wrapper(shows_traceback: bool, **options: Any) -> None:
+        try:
+            command(**options)
+        except (click.ClickException, BrokenPipeError):
+            raise
+        except Exception as error:
+            if shows_traceback:
+                traceback.print_exc()
+            is_ours = isinstance(error, FlopmeterError)
+            click.echo(f"Error: {error if is_ours else summarise(error) + ' (--traceback shows where)'}", err=True)
+            sys.exit(CHECK_FAILED if isinstance(error, UnknownOpError) else BAD_INPUT)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def keeping_output_clean() -> Iterator[None]:
+    """Sends what a model prints to standard error, from Python or from C, so that results can be piped."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError, ValueError):  # the streams may not be files
+            output, errors = sys.stdout.fileno(), sys.stderr.fileno()
+            sys.stdout.flush()
+            saved = os.dup(output)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, output)
+            os.dup2(errors, output)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+
+
+def show(text: str) -> None:
+    """Prints text, in plain characters where the terminal cannot encode the others."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        text = text.translate(str.maketrans("×─│├└…−·", "x-|+`~-*")).encode(encoding, "replace").decode(encoding)
+    click.echo(text.rstrip("\n"))

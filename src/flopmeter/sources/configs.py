@@ -1,0 +1,147 @@
+"""Reads a transformers config from a file, a folder or the hub, and builds its model."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.core.errors import FlopmeterError, InputError, summarise, unknown_name
+from flopmeter.core.files import FilePath, read_json
+from flopmeter.sources.extras import require
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COUNTS = re.compile(r"(n|num)_\w*(layers?|experts|blocks)|(en|de)coder_layers")
+_MOST_PARTS = 16_384  # sixteen times the most experts, and a hundred times the most layers, in use
+_REMOTE = "Remote code runs only with --trust-remote-code, or trust_remote_code=True."
+
+
+def load_config(source: FilePath, trust_remote_code: bool = False) -> Any:
+    transformers = require("transformers")
+    path, origin = _locate(os.fspath(source))
+    content = read_json(path)
+    _check_counts(content, path)
+    model_type = content.get("model_type")
+    is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    if not is_known and "auto_map" in content:
+        if not trust_remote_code:
+            raise InputError(f"{origin} needs remote code: transformers has no model of type {model_type!r}. {_REMOTE}")
+        with _explained(f"The remote code of {origin} did not load"):
+            return transformers.AutoConfig.from_pretrained(origin, trust_remote_code=True)
+    if not isinstance(model_type, str):
+        raise InputError(f'{path} has no "model_type", so it is not a transformers config. Check the path.')
+    if not is_known:
+        nearest = unknown_name("model_type", model_type, transformers.CONFIG_MAPPING.keys())
+        raise InputError(f"{path}: {nearest} If the architecture is new, upgrade transformers.")
+    with _explained(f"{path} is not a valid {model_type} config"), quietly():
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(_with_special_floats(content))
+    config.name_or_path = origin
+    return config
+
+
+def _locate(source: str) -> tuple[Path, str]:
+    """The config's file, and the folder or hub id that any remote code would come from."""
+    path = Path(source).expanduser()
+    if source.startswith("hf:") and not path.exists():
+        source = source.removeprefix("hf:")
+        path = Path(source).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"The folder {path} has no config.json. Give the model's own folder.")
+        return path / "config.json", str(path)
+    if path.exists():
+        return path, str(path.parent)
+    if source.endswith(".json") or not _HUB_ID.fullmatch(source):
+        raise InputError(f"There is no file or folder named {source}. Check the path.")
+    try:
+        return Path(require("huggingface_hub").hf_hub_download(source, "config.json")), source
+    except FlopmeterError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{source} is no local path, and its config.json could not be fetched from the Hugging Face hub "
+            f"({summarise(error)}). Check the name and the network; a gated model needs `hf auth login`."
+        ) from error
+
+
+def _with_special_floats(value: Any) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        if set(value) == {"__float__"}:
+            return float(value["__float__"])
+        return {key: _with_special_floats(item) for key, item in value.items()}
+    return [_with_special_floats(item) for item in value] if isinstance(value, list) else value
+
+
+def _check_counts(content: dict[str, Any], path: Path) -> None:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _check_counts(value, path)
+        elif _COUNTS.fullmatch(key) and isinstance(value, (int, float)) and value > _MOST_PARTS:
+            raise InputError(f"{path} has {key} = {value}, past the limit of {_MOST_PARTS:,}. Check that value.")
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FlopmeterError:
+        raise
+    except Exception as error:
+        detail = " ".join(str(error).split())[:400]
+        raise InputError(f"{what} ({type(error).__name__}: {detail}). Check the config's values.") from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Holds back transformers' advice about running a model, which is only being counted."""
+    logging = require("transformers").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def dtype_of(config: Any) -> torch.dtype:
+    for holder in (config, config.get_text_config()):
+        stated = getattr(holder, "dtype", None)
+        stated = getattr(torch, stated, None) if isinstance(stated, str) else stated
+        if isinstance(stated, torch.dtype) and stated.is_floating_point and stated.itemsize > 1:
+            return stated
+    return torch.float32
+
+
+def build_model(factory: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool, device: torch.device | str = "meta", **options: Any) -> nn.Module:
+    """`factory` is an auto class. transformers writes its options into the config, so it gets a copy."""
+    with _explained(f"The {config.model_type} model could not be built from its config"), quietly():
+        with torch.random.fork_rng(devices=[]), torch.device(device):
+            model: nn.Module = factory.from_config(
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
+            )
+    return model
+
+
+def longest_input(config: Any) -> int | None:
+    text = config.get_text_config()
+    lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def keep_every_layer(model: nn.Module) -> None:
+    """LayerDrop skips layers at random in training, and a count must not depend on the draw."""
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", None)):
+            if isinstance(getattr(holder, "layerdrop", None), float):
+                holder.layerdrop = 0.0  # type: ignore[union-attr]

@@ -1,0 +1,20 @@
+"""Imports the libraries that only some features need."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from flopmeter.core.errors import InputError
+
+
+def require(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise InputError(
+            f"This needs {package}, which is not installed. Install flopmeter's models extra "
+            f'(pip install ".[models]" in its checkout), or run: pip install {package}'
+        ) from error

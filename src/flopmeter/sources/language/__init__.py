@@ -1,0 +1,1 @@
+"""Language models from their configs: what the architecture needs for training and serving."""

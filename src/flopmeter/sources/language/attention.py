@@ -1,0 +1,137 @@
+"""An attention implementation for transformers that builds no mask and no scores, and only counts pairs."""
+
+from __future__ import annotations
+
+import contextvars
+import weakref
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from flopmeter.api.running import ignored
+from flopmeter.capture.mode import active_recorders
+from flopmeter.capture.weightless.attention import weightless_attention
+from flopmeter.capture.weightless.patterns import Pattern
+from flopmeter.rules.pairs import Pairs
+
+NAME = "flopmeter"
+
+_PAST_ANY_WINDOW = (1 << 17) + 5
+_CAUSAL, _BIDIRECTIONAL = Pattern(), Pattern(ahead=None)
+_OWN_MASK = (
+    "This model builds an attention mask of its own, which could not be read. Its attention counts as "
+    "causal over all keys, which is an upper bound."
+)
+INDEXED = "Sparse attention counts the keys that its indexer picks, and the indexer its causal pairs."
+
+
+class AttentionCall(NamedTuple):
+    module: nn.Module
+    pattern: Pattern
+    heads: int
+    d_qk: int
+    d_v: int
+    queries: int
+    keys: int
+    query_bytes: int  # for one token; so are the next two
+    key_bytes: int
+    output_bytes: int
+    is_indexed: bool
+
+
+@dataclass
+class Observed:
+    """What one run's attention layers did. `patterns` is shared by the runs of one model."""
+
+    patterns: dict[object, Pattern | None]
+    calls: list[AttentionCall] = field(default_factory=list)
+    masks: weakref.WeakKeyDictionary[Any, Pattern | None] = field(default_factory=weakref.WeakKeyDictionary)
+
+
+OBSERVED: contextvars.ContextVar[Observed] = contextvars.ContextVar("observed")
+
+
+def register(transformers: Any) -> None:
+    transformers.AttentionInterface.register(NAME, _attention)
+    transformers.AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(batch_size: int, q_length: int, kv_length: int, mask_function: Any, **options: Any) -> torch.Tensor:
+    observed = OBSERVED.get()
+    key = options.get("local_size"), _identity(mask_function)
+    if key not in observed.patterns:
+        far = 3 * (options.get("local_size") or 0) + 5 if options.get("local_size") else _PAST_ANY_WINDOW
+        probes = (_probe(length, mask_function, options.get("use_vmap", False)) for length in (far, kv_length))
+        observed.patterns[key] = next(filter(None, probes), None)
+    with ignored():
+        mask = torch.empty(batch_size, 1, q_length, kv_length, dtype=torch.bool, device="meta")
+    observed.masks[mask.untyped_storage()] = observed.patterns[key]
+    return mask
+
+
+def _identity(value: Any) -> object:
+    """The same for mask functions that are built the same way."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_identity, value))
+    if hasattr(value, "__code__"):
+        return value.__code__, tuple(_identity(cell.cell_contents) for cell in value.__closure__ or ())
+    return value if isinstance(value, int) else None
+
+
+def _probe(length: int, mask_function: Any, use_vmap: bool) -> Pattern | None:
+    """A short run may never reach a window's edge, so the mask function is asked about a long one."""
+    from transformers.masking_utils import sdpa_mask
+
+    try:
+        with ignored():
+            mask = sdpa_mask(
+                1, length, length, mask_function=mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device="meta"
+            )
+        return active_recorders()[-1].contents.pattern_of(mask)
+    except (RuntimeError, IndexError):
+        return None
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    (batch, heads, queries, d_qk), keys = query.shape, key.size(-2)
+    indices = options.get("indices")
+    pattern, notes = _pattern(module, attention_mask, options)
+    if isinstance(indices, torch.Tensor):
+        # Each query attends to this many of the keys before it, which is as many pairs as a window has.
+        pattern, notes = Pattern(behind=_budget(module, indices, keys) - 1), (INDEXED,)
+    needed = batch * heads * pattern.pairs(queries, keys)
+    pairs = replace(Pairs.in_band(batch * heads, queries, keys), needed=needed, executed=needed, notes=notes)
+    size = query.element_size()
+    key_bytes = (key.size(1) * d_qk + value.size(1) * value.size(-1)) * size
+    sizes = heads, d_qk, value.size(-1), queries, keys, heads * d_qk * size, key_bytes, heads * (value.size(-1) * size + 4)
+    OBSERVED.get().calls.append(AttentionCall(module, pattern, *sizes, is_indexed=indices is not None))
+    # A learned bias needs its gradient, so it stays an operand.
+    bias = options.get("position_bias")
+    output = weightless_attention(query, key, value, bias, float(dropout or 0), grouped=True, pairs=pairs)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _pattern(module: nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> tuple[Pattern, tuple[str, ...]]:
+    known = OBSERVED.get().masks.get(mask.untyped_storage()) if isinstance(mask, torch.Tensor) else None
+    if known is not None:
+        return known, ()
+    is_causal = options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
+    if not is_causal:
+        return _BIDIRECTIONAL, ()
+    return _CAUSAL, () if mask is None else (_OWN_MASK,)
+
+
+def _budget(module: nn.Module, indices: torch.Tensor, keys: int) -> int:
+    """How many keys an indexer picks. On a short input some return only as many as there are."""
+    stated = getattr(getattr(module, "config", None), "index_topk", None)
+    return stated if isinstance(stated, int) and indices.size(-1) == keys < stated else indices.size(-1)

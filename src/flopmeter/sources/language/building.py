@@ -1,0 +1,88 @@
+"""Makes the weightless model that a `LanguageModel` runs, from a config or from the user's own model."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.capture.weightless.copies import weightless_copy
+from flopmeter.core.errors import InputError, summarise
+from flopmeter.sources import configs
+from flopmeter.sources.dtypes import float_dtype
+from flopmeter.sources.extras import require
+from flopmeter.sources.language import attention
+from flopmeter.sources.language.tracer import Builder
+
+_TEXT_ONLY = "Only the language model is counted, without any image or audio encoder."
+_QUANTISED = "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
+
+
+def is_language_model(config: Any) -> bool:
+    """Whether a config is meant as a causal language model. BERT's, for one, only could be."""
+    from transformers.models.auto import modeling_auto as auto
+
+    causal = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    architecture = next(iter(config.architectures or ()), "")
+    if architecture.endswith("ForCausalLM") or architecture in causal.values():
+        return True
+    if getattr(config, "is_encoder_decoder", False) or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return False
+    is_causal = config.model_type in causal or config.get_text_config().model_type in causal
+    return is_causal and (not architecture or architecture.endswith("ForConditionalGeneration"))
+
+
+def builder_for(source: Any, dtype: torch.dtype | str | None, trust_remote_code: bool) -> tuple[Builder, tuple[str, ...]]:
+    """A function from an attention implementation to a model, and notes on what that model leaves out."""
+    transformers = require("transformers")
+    attention.register(transformers)
+    precision = None if dtype is None else float_dtype(dtype)
+    if isinstance(source, nn.Module):
+        return lambda implementation: _copied(source, implementation, precision), ()
+    if not isinstance(source, transformers.PreTrainedConfig):
+        raise InputError(
+            "LanguageModel takes the path of a config.json or its folder, a hub id, a transformers config "
+            f"or a transformers model, not {type(source).__name__}."
+        )
+    config, factory = source, transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and factory.__name__ not in getattr(config, "auto_map", {}):
+        config = source.get_text_config()
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"{source.model_type} is not a causal language model. "
+                "Count it with flopmeter.count, or with `flopmeter count` and no --task."
+            )
+    notes = [_TEXT_ONLY] * (source.get_text_config() is not source)
+    notes += [_QUANTISED] * bool(getattr(source, "quantization_config", None))
+
+    def build(implementation: str | None) -> nn.Module:
+        model = configs.build_model(
+            factory, config, precision or configs.dtype_of(source), trust_remote_code, attn_implementation=implementation
+        )
+        return _with_grouped_experts(model)
+
+    return build, tuple(notes)
+
+
+def _copied(source: nn.Module, implementation: str | None, dtype: torch.dtype | None) -> nn.Module:
+    """A copy keeps what a config does not say: adapters, frozen layers and checkpointing."""
+    try:
+        model: Any = weightless_copy(source).model
+    except Exception as error:
+        raise InputError(f"The model could not be copied ({summarise(error)}). Pass model.config instead.") from error
+    if not hasattr(model, "set_attn_implementation") or not hasattr(model, "get_output_embeddings"):
+        raise InputError(f"{type(source).__name__} is not a transformers model. Use flopmeter.count or flopmeter.derive.")
+    if model.get_output_embeddings() is None:
+        raise InputError(f"{type(source).__name__} has no language-model head. Pass model.config, or use flopmeter.count.")
+    with configs.quietly():
+        model.set_attn_implementation(implementation or "eager")
+    return _with_grouped_experts(model if dtype is None else model.to(dtype))
+
+
+def _with_grouped_experts(model: Any) -> nn.Module:
+    """By default transformers changes kernel for a few tokens, and then copies each token's weights."""
+    with configs.quietly(), contextlib.suppress(ValueError, AttributeError, ImportError):
+        model.set_experts_implementation("grouped_mm")
+    return model  # type: ignore[no-any-return]

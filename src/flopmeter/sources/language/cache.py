@@ -1,0 +1,49 @@
+"""How large a model's cache grows, from the tensors that a short prefill leaves in it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from flopmeter.capture.trees import tensors_in
+
+PROBE_LENGTH = 7  # a length that no other axis of a cache is likely to have
+
+
+class LayerCache(NamedTuple):
+    fixed_bytes: int
+    bytes_per_token: int
+    window: int | None
+
+    def bytes_at(self, length: int) -> int:
+        return self.fixed_bytes + self.bytes_per_token * min(length, self.window or length)
+
+
+def layer_caches(cache: Any) -> list[LayerCache]:
+    """For a batch of one, after `PROBE_LENGTH` tokens."""
+    cache = getattr(cache, "self_attention_cache", cache)
+    if cache is None:
+        return []
+    seen: set[int] = set()
+    return [_layer_cache(layer, seen) for layer in getattr(cache, "layers", [cache])]
+
+
+def _layer_cache(layer: Any, seen: set[int]) -> LayerCache:
+    held = vars(layer) if hasattr(layer, "__dict__") else {"": layer}
+    fixed = per_token = 0
+    for name, value in held.items():
+        for tensor in tensors_in(value):
+            if id(tensor) in seen or not tensor.is_meta or tensor.ndim < 2 or not tensor.numel():
+                continue
+            seen.add(id(tensor))
+            tokens = tensor.size(-2) if name in ("keys", "values") else PROBE_LENGTH * (PROBE_LENGTH in tensor.shape)
+            if tokens:
+                per_token += _bytes(tensor) // tokens
+            else:
+                fixed += _bytes(tensor)
+    return LayerCache(fixed, per_token, getattr(layer, "sliding_window", None))
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

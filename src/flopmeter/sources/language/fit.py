@@ -1,0 +1,142 @@
+"""Finds how each row of a model's count grows with the length, from a few short runs and a check further out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from flopmeter.capture.weightless.attention import OP
+from flopmeter.core.cost import Cost
+from flopmeter.core.errors import FormulaError
+from flopmeter.core.rows import is_within
+from flopmeter.results.symbolic_tables import Labels
+from flopmeter.sources.language.tracer import Run
+
+# A cost is a sum of these, for a length n that a chunked layer cuts into k chunks.
+TERMS = ("one", "n", "n²", "k", "k²", "n·k")
+ATTENTION_OPS = (OP.replace("::", "."), OP.replace("::", ".") + "_backward")
+
+Coefficients = tuple[int, ...]
+
+_FIRST_LENGTH = 13
+_FAR_LENGTH = 4099
+_NEGLIGIBLE = Fraction(1, 100_000)
+
+
+def terms_at(length: int, chunk: int | None) -> tuple[int, ...]:
+    chunks = -(-length // chunk) if chunk else 0
+    return 1, length, length * length, chunks, chunks * chunks, length * chunks
+
+
+@dataclass(frozen=True)
+class Fit:
+    """For each row, the coefficients of `TERMS` in each field of its cost."""
+
+    rows: dict[Labels, tuple[Coefficients, ...]]
+    chunk: int | None
+    loops: bool
+    sample: Run
+    sample_length: int
+
+
+def costs_of(run: Run) -> dict[Labels, Cost]:
+    """A run's rows, less the attention that is known by its pattern and needs no fitting."""
+    patterned = {module for module, _ in run.attention}
+    costs: dict[Labels, Cost] = {}
+    for row in run.tables.rows:
+        if row.op not in ATTENTION_OPS or row.module not in patterned:
+            labels = Labels.of(row)
+            costs[labels] = costs[labels] + row.cost if labels in costs else row.cost
+    return costs
+
+
+def fit_lengths(trace: Callable[[int], Run], longest: int | None) -> Fit:
+    """Raises `FormulaError` for a model whose cost has another form."""
+    run_at = functools.cache(trace)
+    first = run_at(_FIRST_LENGTH)
+    chunk = _chunk_size(first)
+    # From here on every expert has a token, so the weights read no longer grow.
+    start = max([_FIRST_LENGTH, *(-(-bank.experts // bank.chosen) for bank in first.banks)])
+    if chunk:
+        base = (start - 1) // chunk
+        within = [(0, chunk // 4), (0, chunk // 2), (0, chunk - 1), (1, chunk // 4), (1, chunk // 2), (2, 1)]
+        base += base * chunk + chunk // 4 < start
+        lengths = [(base + chunks) * chunk + rest for chunks, rest in within]
+    else:
+        lengths = [start, start + 3, start + 8]
+    calls = [sum(row.cost.calls for row in run_at(length).tables.rows) for length in (lengths[0], lengths[-1])]
+    loops = calls[1] > calls[0] + len(first.tables.modules) // 8
+    # A run that loops over tokens is slow, and has no chunk for a short check to hide in.
+    far = (lengths[-1] + 3 * chunk + chunk // 3) if chunk else 3 * lengths[-1] if loops else max(_FAR_LENGTH, 3 * start)
+    if longest is not None and lengths[-1] < longest and not chunk:
+        far = min(far, longest)
+    samples = [costs_of(run_at(length)) for length in (*lengths, far)]
+    return Fit(_solve(samples, [*lengths, far], chunk), chunk, loops, run_at(lengths[0]), lengths[0])
+
+
+def _chunk_size(run: Run) -> int | None:
+    """A chunked layer pads a short input to one chunk, and masks it with a triangle of that size."""
+    attention = {module for module, _ in run.attention}
+    sizes = {
+        row.shapes[0][-1]
+        for row in run.tables.rows
+        if row.op in ("aten.tril", "aten.triu", "aten.tril_", "aten.triu_") and row.shapes and row.shapes[0][-1] > _FIRST_LENGTH + 1
+        if not any(is_within(row.module, module) for module in attention)
+    }
+    return min(sizes, default=run.stated_chunk)
+
+
+def _solve(samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk: int | None) -> dict[Labels, tuple[Coefficients, ...]]:
+    """The last sample only checks. A small row that fails becomes an estimate, and a large one an error."""
+    width = len(lengths) - 1
+    inverse = _inverse([terms_at(length, chunk)[:width] for length in lengths[:-1]])
+    far_terms = terms_at(lengths[-1], chunk)
+    whole = sum(cost.flops for cost in samples[-1].values())
+
+    @functools.cache
+    def exact(values: tuple[int, ...]) -> Coefficients | None:
+        solved = [sum(weight * value for weight, value in zip(row, values, strict=False)) for row in inverse]
+        if sum(c * term for c, term in zip(solved, far_terms, strict=False)) != values[-1] or any(c != int(c) for c in solved):
+            return None
+        return (*map(int, solved), *[0] * (len(TERMS) - width))
+
+    def proportional(values: tuple[int, ...]) -> Coefficients:
+        slope = max(round((values[-1] - values[0]) / (lengths[-1] - lengths[0])), 0)
+        return (max(values[0] - slope * lengths[0], 0), slope, *[0] * (len(TERMS) - 2))
+
+    rows = {}
+    for labels in dict.fromkeys(labels for sample in samples for labels in sample):
+        measures = list(zip(*(sample.get(labels, Cost()) for sample in samples), strict=True))
+        if labels.op in ATTENTION_OPS:  # called directly: its needed pairs are the dense ones under a causal mask
+            measures[0] = measures[2] = measures[1]
+        solved = [exact(values) for values in measures]
+        if None in solved[:2] and (labels.kind == "matmul" or max(measures[1]) > whole * _NEGLIGIBLE):
+            raise FormulaError(
+                f"the cost of {labels.op} in {labels.module or 'the model'} is no polynomial in the length"
+                + (f" and its chunks of {chunk}" if chunk else "")
+            )
+        if None in solved[:-1] and labels.status == "counted":
+            labels = labels._replace(status="estimated")
+        coefficients = tuple(found or proportional(values) for found, values in zip(solved, measures, strict=True))
+        earlier = rows.get(labels)
+        rows[labels] = coefficients if earlier is None else tuple(
+            tuple(a + b for a, b in zip(mine, theirs, strict=True)) for mine, theirs in zip(earlier, coefficients, strict=True)
+        )
+    return rows
+
+
+def _inverse(matrix: Sequence[Sequence[int]]) -> list[list[Fraction]]:
+    size = len(matrix)
+    rows = [[*map(Fraction, row), *(Fraction(i == j) for j in range(size))] for i, row in enumerate(matrix)]
+    for column in range(size):
+        pivot = next((i for i in range(column, size) if rows[i][column]), None)
+        if pivot is None:
+            raise FormulaError("its chunks are too short to tell their cost from that of its tokens")
+        rows[column], rows[pivot] = rows[pivot], rows[column]
+        rows[column] = [value / rows[column][column] for value in rows[column]]
+        for i in range(size):
+            if i != column:
+                rows[i] = [value - rows[i][column] * lead for value, lead in zip(rows[i], rows[column], strict=True)]
+    return [row[size:] for row in rows]

@@ -1,0 +1,248 @@
+"""`LanguageModel`: what training and serving an architecture needs, from its own code and no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.capture.recorder import LoopError
+from flopmeter.core.cost import Cost
+from flopmeter.core.errors import FormulaError, InputError
+from flopmeter.core.tables import Tables
+from flopmeter.core.units import parse_size
+from flopmeter.results.formula import whole_size
+from flopmeter.results.report import Report
+from flopmeter.results.symbolic_tables import EvaluatedReport, SymbolicTables
+from flopmeter.sources import configs
+from flopmeter.sources.language.building import builder_for
+from flopmeter.sources.language.cache import PROBE_LENGTH, LayerCache, layer_caches
+from flopmeter.sources.language.fit import Fit, costs_of, fit_lengths
+from flopmeter.sources.language.steps import StepModel
+from flopmeter.sources.language.tracer import Run, Tracer
+
+Size = int | str
+
+_USUAL_LENGTH = 1024
+_TASKS = {
+    "train": "training step, forward and backward",
+    "prefill": "prefill, logits for the last position",
+    "decode": "decode, one new token",
+    "step": "serving step",
+}
+
+
+class LanguageModel:
+    """A causal language model of transformers, from a config.json, a folder, a hub id, a config or a model.
+
+    It counts what the architecture needs: only the pairs that a mask lets through, only the routed
+    experts, and each token's projections once. A model that is passed in is copied, and never run.
+    """
+
+    def __init__(self, source: Any, *, dtype: torch.dtype | str | None = None, trust_remote_code: bool = False) -> None:
+        if isinstance(source, (str, os.PathLike)):
+            source = configs.load_config(source, trust_remote_code)
+        build, self._notes = builder_for(source, dtype, trust_remote_code)
+        self._tracer = Tracer(build)
+        self._lock = threading.RLock()
+        self._step_models: dict[str, StepModel | FormulaError] = {}
+        self.config = self._tracer.model.config
+        self.max_length = configs.longest_input(self.config)
+
+    def train(self, batch: Size = 1, seq: Size | None = None, *, tokens: Size | float | None = None) -> Report:
+        """Forward and backward, with logits for every position and no optimizer.
+
+        With `tokens`, such as "15T", `figures["run_flops"]` is the cost of training on that many.
+        """
+        run_tokens = None if tokens is None else parse_size(tokens, "number of tokens", k=1000)
+        report = self._whole_sequences("train", *self._sizes(batch, seq))
+        if run_tokens is None:
+            return report
+        run = {"run_tokens": run_tokens, "run_flops": report.flops * run_tokens // report.figures["tokens"]}
+        return Report(replace(report.tables, figures=report.figures | run))
+
+    def prefill(self, batch: Size = 1, seq: Size | None = None) -> Report:
+        """`seq` new tokens on an empty cache, with logits for the last position."""
+        return self._whole_sequences("prefill", *self._sizes(batch, seq))
+
+    def decode(self, batch: Size = 1, seq: Size | None = None) -> Report:
+        """One new token on `seq - 1` cached ones."""
+        batch, seq = self._sizes(batch, seq)
+        tables = self._evaluated(self._serving(needs_cache=True), [(1, seq - 1)], batch).tables
+        return self._finished(tables, "decode", batch, seq, new_tokens=batch)
+
+    def step(self, requests: Iterable[Sequence[int]], logit_rows: int | Sequence[int] | None = None) -> Report:
+        """A ragged batch of (new, cached) tokens, with one row of logits a request unless `logit_rows` says."""
+        checked = _checked_requests(requests)
+        if logit_rows is None:
+            logit_rows = len(checked)
+        elif isinstance(logit_rows, (list, tuple)):
+            logit_rows = sum(whole_size("logit_rows", rows, least=0) for rows in logit_rows)
+        model = self._serving(needs_cache=any(cached for _, cached in checked))
+        values = model.values(checked, whole_size("logit_rows", logit_rows, least=0))
+        return EvaluatedReport(self._step_tables, values, f"{len(checked)} requests", {"tokens": values["tokens"]})
+
+    @property
+    def params(self) -> int:
+        return self._probe.tables.totals().params
+
+    @property
+    def active_params(self) -> int:
+        """The parameters that one token uses: routed experts are scaled by top-k / experts."""
+        return self._probe.tables.totals().active_params
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._probe.tables.totals().param_bytes
+
+    def kv_cache_bytes(self, batch: Size = 1, seq: Size | None = None) -> int:
+        """The keys, values and recurrent states held for `batch` sequences of `seq` tokens."""
+        batch, seq = self._sizes(batch, seq)
+        return batch * sum(layer.bytes_at(seq) for layer in self._caches)
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({type(self._tracer.model).__name__})"
+
+    def _sizes(self, batch: Size, seq: Size | None) -> tuple[int, int]:
+        seq = min(_USUAL_LENGTH, self.max_length or _USUAL_LENGTH) if seq is None else seq
+        batch, seq = (
+            parse_size(size, name) if isinstance(size, str) else whole_size(name, size)
+            for name, size in (("batch", batch), ("seq", seq))
+        )
+        return batch, seq
+
+    @cached_property
+    def _probe(self) -> Run:
+        with self._lock:
+            return self._tracer.prefill(1, PROBE_LENGTH)
+
+    @cached_property
+    def _caches(self) -> list[LayerCache]:
+        return layer_caches(self._probe.cache)
+
+    def _whole_sequences(self, task: str, batch: int, seq: int) -> Report:
+        """One run at these very sizes, unless it would take too long or count pairs that are not needed."""
+        trace = self._tracer.train if task == "train" else self._tracer.prefill
+        with self._lock:
+            run = None
+            with contextlib.suppress(LoopError):
+                run = trace(batch, seq, gives_up_on_loops=True)
+            if run is not None and not _scores_every_pair(run, seq):
+                return self._finished(run.tables, task, batch, seq, batch * seq)
+            model = self._step_model(task)
+            if isinstance(model, StepModel):
+                return self._finished(self._evaluated(model, [(seq, 0)], batch).tables, task, batch, seq, batch * seq)
+            tables = (run or trace(batch, seq)).tables
+        note = f"This counts the reference code as written, which is an upper bound, because {model}."
+        return self._finished(replace(tables, notes=(*tables.notes, note)), task, batch, seq, batch * seq)
+
+    def _evaluated(self, model: StepModel, request: list[tuple[int, int]], batch: int) -> Report:
+        return EvaluatedReport(model.tables, model.values(request * batch, logit_rows=batch))
+
+    def _serving(self, needs_cache: bool) -> StepModel:
+        model = self._step_model("prefill")
+        if isinstance(model, FormulaError):
+            raise FormulaError(
+                f"{type(self._tracer.model).__name__} has no formula for decode or step, because {model}. "
+                "train and prefill still count it, and flopmeter.record counts a real generate()."
+            )
+        if needs_cache and not model.is_causal:
+            raise InputError(
+                f"{type(self._tracer.model).__name__} attends in both directions with this config, so it has "
+                'no cache to decode on. Use prefill, or set "is_decoder": true.'
+            )
+        return model
+
+    @cached_property
+    def _step_tables(self) -> SymbolicTables:
+        tables = self._serving(needs_cache=False).tables
+        return SymbolicTables(tables.rows, self._described(tables.context, "step"))
+
+    def _step_model(self, task: str) -> StepModel | FormulaError:
+        if task not in self._step_models:
+            with self._lock:
+                try:
+                    self._step_models[task] = self._training_model() if task == "train" else self._serving_model()
+                except FormulaError as error:
+                    self._step_models[task] = error
+        return self._step_models[task]
+
+    @property
+    def _is_decoder(self) -> bool:
+        """Encoders that can also decode say so in their config."""
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+        return type(self.config) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(self.config, "is_decoder", True)
+
+    def _training_model(self) -> StepModel:
+        return StepModel(fit_lengths(lambda length: self._tracer.train(1, length), self.max_length), self._is_decoder)
+
+    def _serving_model(self) -> StepModel:
+        fit = fit_lengths(lambda length: self._tracer.prefill(1, length), self.max_length)
+        one, two = costs_of(fit.sample), costs_of(self._tracer.prefill(1, fit.sample_length, logit_rows=2))
+        logit_row = {
+            labels: Cost(*(max(more - less, 0) for more, less in zip(two[labels], cost, strict=True)))
+            for labels, cost in one.items()
+            if two.get(labels, cost) != cost
+        }
+        caches = self._caches  # read before a decode step changes the probe's cache
+        decode = None
+        if self._is_recurrent(fit):
+            if self._probe.cache is None:
+                raise FormulaError("it keeps no cache from which to take a recurrent step")
+            try:
+                decode = self._tracer.decode(self._probe.cache, PROBE_LENGTH)
+            except InputError as error:
+                raise FormulaError(f"a step on its cache fails ({error.__cause__!r:.200})") from error
+        return StepModel(fit, self._is_decoder, logit_row, decode, caches)
+
+    def _is_recurrent(self, fit: Fit) -> bool:
+        has_state = any(layer.fixed_bytes for layer in self._caches)
+        return has_state or fit.loops or any(isinstance(module, nn.Conv1d) for module in self._tracer.model.modules())
+
+    def _described(self, tables: Tables, task: str) -> Tables:
+        notes = [*tables.notes, *self._notes]
+        if task != "train" and any(layer.fixed_bytes for layer in self._caches) or _has_scan(tables):
+            form = "one recurrent step" if task == "decode" else "chunked where they have chunks"
+            form += ", and one recurrent step for a single new token" if task == "step" else ""
+            notes.append(f"Recurrent layers count as transformers' reference code runs them: {form}.")
+        return replace(tables, provenance=replace(tables.provenance, mode=_TASKS[task]), notes=tuple(notes))
+
+    def _finished(self, tables: Tables, task: str, batch: int, seq: int, new_tokens: int) -> Report:
+        tables = self._described(tables, task)
+        figures = {"tokens": new_tokens} | ({} if task == "train" else {"kv_cache_bytes": self.kv_cache_bytes(batch, seq)})
+        notes = tables.notes
+        if self.max_length is not None and seq > self.max_length:
+            notes += (f"A length of {seq:,} is past the {self.max_length:,} that the config allows.",)
+        provenance = replace(tables.provenance, inputs=(f"batch {batch:,}, length {seq:,}",))
+        return Report(replace(tables, provenance=provenance, figures=figures, notes=notes))
+
+
+def _has_scan(tables: Tables) -> bool:
+    """Every state-space and linear-attention layer of transformers starts with a short convolution."""
+    return any(module.type.endswith("Conv1d") for module in tables.modules)
+
+
+def _scores_every_pair(run: Run, seq: int) -> bool:
+    """Whether attention is written out by hand, or an indexer scores all the keys."""
+    return any(call.is_indexed for _, call in run.attention) or any(
+        row.op in ("aten._softmax", "aten._safe_softmax") and len(row.shapes[0]) > 2 and row.shapes[0][-2:] == (seq, seq)
+        for row in run.tables.rows
+    )
+
+
+def _checked_requests(requests: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
+    try:
+        pairs = [(new, cached) for new, cached in requests]
+    except (TypeError, ValueError) as error:
+        raise InputError("step takes a list of (new, cached) token counts, such as [(64, 128), (1, 900)].") from error
+    if all([type(new) is int and type(cached) is int and new > 0 and cached >= 0 for new, cached in pairs]):  # noqa: C419
+        return pairs
+    return [(whole_size("new tokens", new), whole_size("cached tokens", cached, least=0)) for new, cached in pairs]

@@ -1,0 +1,174 @@
+"""The cost of any batch of requests, as a table that is linear in a few sums over them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flopmeter.capture.weightless.patterns import Pattern
+from flopmeter.core.algebra import Factor, Polynomial
+from flopmeter.core.cost import Cost
+from flopmeter.core.errors import FormulaError
+from flopmeter.core.rows import parent_of
+from flopmeter.results.symbolic_tables import Labels, SymbolicTables
+from flopmeter.sources.language.attention import AttentionCall
+from flopmeter.sources.language.cache import LayerCache
+from flopmeter.sources.language.fit import ATTENTION_OPS, TERMS, Coefficients, Fit, costs_of, terms_at
+from flopmeter.sources.language.routing import bank_of
+from flopmeter.sources.language.tracer import Run
+
+_FLOPS, _DENSE, _HARDWARE, _OTHER, _READ, _WRITTEN, _CALLS = range(len(Cost._fields))
+_CAUSAL = Pattern()
+_WRITTEN_OUT = (
+    "This model scores every query against every key in its own code. The causal pairs are counted, "
+    "which is an upper bound if its layers also have a window."
+)
+
+
+class StepModel:
+    """`fit` is of one request. `logit_row` is what one more row of logits costs, and `decode` is the
+    run of one token on a cache, for a model whose recurrent layers have a form of their own for that."""
+
+    def __init__(
+        self,
+        fit: Fit,
+        is_causal: bool,
+        logit_row: dict[Labels, Cost] | None = None,
+        decode: Run | None = None,
+        caches: Sequence[LayerCache] = (),
+    ) -> None:
+        self._chunk = fit.chunk
+        self._own_pattern = _CAUSAL if is_causal else Pattern(ahead=None)
+        self._patterns: dict[Pattern, int] = {}
+        self._banks = {bank.module: bank for bank in fit.sample.banks}
+        self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(lambda: [defaultdict(int) for _ in Cost._fields])
+        paired = {labels.module for labels, costs in fit.rows.items() if _is_per_pair(costs[_DENSE])}
+        self._add_fitted(fit, logit_row or {}, decode, {*paired, *(module for module, _ in fit.sample.attention)})
+        self._add_attention(fit, caches)
+        self._uses_higher_terms = any(name in terms for row in self._terms.values() for terms in row for name in TERMS[2:])
+        self._routings = {(bank.experts, bank.chosen) for bank in self._banks.values()}
+        is_written_out = any(labels.module in paired and "softmax" in labels.op for labels in fit.rows)
+        self.is_causal = all(pattern.ahead == 0 for pattern in self._patterns) and (is_causal or bool(fit.sample.attention))
+        notes = (*fit.sample.tables.notes, *[_WRITTEN_OUT] * (is_written_out and is_causal))
+        modules = tuple(module._replace(outputs=()) for module in fit.sample.tables.modules)
+        rows = {
+            labels: tuple(Polynomial({(name,): times for name, times in terms.items()}) for terms in row)
+            for labels, row in self._terms.items()
+        }
+        self.tables = SymbolicTables(rows, replace(fit.sample.tables, rows=(), modules=modules, notes=notes))
+
+    def _pattern_number(self, pattern: Pattern) -> int:
+        return self._patterns.setdefault(pattern, len(self._patterns))
+
+    def _add_fitted(self, fit: Fit, logit_row: dict[Labels, Cost], decode: Run | None, attention: set[str]) -> None:
+        def has_own_decode(module: str) -> bool:
+            """Attention's own decode would re-read, or even re-expand, the cache that it happened to have."""
+            return decode is not None and bank_of(module, self._banks) is None and not _is_below_any(module, attention)
+
+        for labels, costs in fit.rows.items():
+            for field, coefficients in enumerate(costs):
+                terms = self._terms[labels][field]
+                per_request = dict(zip(TERMS, coefficients, strict=True))
+                per_request["one"] -= logit_row.get(labels, Cost())[field]
+                terms["logit rows"] += logit_row.get(labels, Cost())[field]
+                if field in (_READ, _CALLS) and per_request["one"] > 0:  # weights are read once a step
+                    self._add_once(labels, field, per_request["one"])
+                    per_request["one"] = 0
+                if _is_per_pair(coefficients):
+                    is_needed = field == _FLOPS or (field == _HARDWARE and labels.op in ATTENTION_OPS)
+                    pairs = f"pairs {self._pattern_number(self._own_pattern)}" if is_needed else "all pairs"
+                    terms[pairs] += per_request.pop("n²")
+                for name, times in per_request.items():
+                    if times:
+                        terms[name] += times
+                if not has_own_decode(labels.module):
+                    terms["decodes"] += sum(per_request.values())
+        for labels, cost in costs_of(decode).items() if decode else ():
+            if has_own_decode(labels.module):
+                for field, amount in enumerate(cost):
+                    terms = self._terms[labels][field]
+                    terms["decodes"] += max(amount - terms["logit rows"] - terms["step"], 0)
+
+    def _add_once(self, labels: Labels, field: int, amount: int) -> None:
+        bank = bank_of(labels.module, self._banks)
+        terms = self._terms[labels][field]
+        if bank is None or field != _READ or labels.kind != "matmul":
+            terms["step"] += amount
+        else:
+            terms[f"experts {bank.experts} {bank.chosen}"] += amount // bank.experts
+
+    def _add_attention(self, fit: Fit, caches: Sequence[LayerCache]) -> None:
+        length = fit.sample_length
+        calls: dict[str, list[AttentionCall]] = defaultdict(list)
+        for module, call in fit.sample.attention:
+            if (call.queries, call.keys) != (length, length):
+                raise FormulaError(f"{module} attends over {call.keys} keys for {length} tokens")
+            calls[module].append(call)
+        for row in fit.sample.tables.rows:
+            if row.op in ATTENTION_OPS and row.module in calls:
+                call, repeats = calls[row.module][0], len(calls[row.module])
+                if any(other.pattern != call.pattern for other in calls[row.module]):
+                    raise FormulaError(f"{row.module} attends with more than one mask")
+                number, terms = self._pattern_number(call.pattern), self._terms[Labels.of(row)]
+                pairs = call.pattern.pairs(length, length)
+                terms[_FLOPS][f"pairs {number}"] += row.cost.flops // pairs
+                terms[_HARDWARE][f"pairs {number}"] += row.cost.hardware_flops // pairs
+                terms[_DENSE]["all pairs"] += row.cost.dense_flops // length**2
+                terms[_CALLS]["step"] += row.cost.calls
+                if row.cost.calls:
+                    terms[_WRITTEN]["tokens"] += row.cost.bytes_written // length
+                    terms[_READ]["tokens"] += row.cost.bytes_read // length
+                    terms[_READ][f"cached keys {number}"] += repeats * _cached_key_bytes(call, caches)
+
+    def values(self, requests: Sequence[tuple[int, int]], logit_rows: int) -> dict[Factor, int]:
+        """The sums that the table is linear in, for requests of (new, cached) tokens."""
+        fresh = [new for new, cached in requests if new > 1 or not cached]
+        tokens = sum(fresh) + len(requests) - len(fresh)
+        values: dict[Factor, int] = {
+            "step": int(bool(requests)),
+            "one": len(fresh),
+            "n": sum(fresh),
+            "decodes": len(requests) - len(fresh),
+            "tokens": tokens,
+            "logit rows": logit_rows,
+            "all pairs": sum([new * (new + cached) for new, cached in requests]),
+        }
+        if self._uses_higher_terms:
+            by_term = zip(*(terms_at(new, self._chunk) for new in fresh), strict=True) if fresh else [()] * len(TERMS)
+            values |= dict(zip(TERMS, map(sum, by_term), strict=True))
+        for pattern, number in self._patterns.items():
+            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(pattern, requests)
+        for experts, chosen in self._routings:
+            # Each token misses a given expert with probability 1 − chosen / experts.
+            values[f"experts {experts} {chosen}"] = round(experts * (1 - (1 - chosen / experts) ** tokens))
+        return values
+
+
+def _pairs_and_cached_keys(pattern: Pattern, requests: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    if pattern == _CAUSAL:
+        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum([c for _, c in requests])
+    pairs = keys = 0
+    for new, cached in requests:
+        seen = cached % pattern.chunk if pattern.chunk else cached if pattern.behind is None else min(cached, pattern.behind)
+        pairs += seen + 1 if new == 1 else pattern.pairs(new, new + cached)
+        keys += seen
+    return pairs, keys
+
+
+def _is_per_pair(coefficients: Coefficients) -> bool:
+    return coefficients[2] > 0 and not any(coefficients[3:])
+
+
+def _is_below_any(module: str, ancestors: set[str]) -> bool:
+    while module and module not in ancestors:
+        module = parent_of(module)
+    return bool(module)
+
+
+def _cached_key_bytes(call: AttentionCall, caches: Sequence[LayerCache]) -> int:
+    """Latent attention caches less than it attends with, and a serving kernel reads what is cached."""
+    layer: Any = getattr(call.module, "layer_idx", None)
+    held = caches[layer].bytes_per_token if isinstance(layer, int) and layer < len(caches) else 0
+    return min(held or call.key_bytes, call.key_bytes)

@@ -1,0 +1,171 @@
+"""Runs a causal language model on the meta device, for one task at one size."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from flopmeter.api.running import ignored, run_once
+from flopmeter.capture.experts import Bank
+from flopmeter.capture.recorder import LoopError, Recorder
+from flopmeter.capture.weightless.patterns import Pattern
+from flopmeter.core.errors import FlopmeterError, InputError, summarise
+from flopmeter.core.tables import Provenance, Tables
+from flopmeter.sources.configs import keep_every_layer, quietly
+from flopmeter.sources.language import attention
+from flopmeter.sources.language.routing import only_routed_work
+
+Builder = Callable[[str | None], nn.Module]
+
+_MOST_REPEATS = 1024
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Run(NamedTuple):
+    tables: Tables
+    attention: list[tuple[str, attention.AttentionCall]]
+    banks: list[Bank]
+    cache: Any
+    stated_chunk: int | None
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """One way to run a model. Most take the first, and a few old or unusual ones need another."""
+
+    attention: str | None = attention.NAME
+    uses_cache: bool = True
+    passes_mask: bool = False
+
+
+_SETUPS = [
+    _Setup(implementation, uses_cache, passes_mask)
+    for implementation in (attention.NAME, None, "eager")
+    for uses_cache, passes_mask in ((True, False), (True, True), (False, False), (False, True))
+]
+
+
+class Tracer:
+    def __init__(self, build: Builder) -> None:
+        self._build = build
+        self._models: dict[str | None, nn.Module] = {}
+        self._patterns: dict[object, Pattern | None] = {}
+        self._setup: _Setup | None = None
+        self.model = self._first_model()
+
+    def _first_model(self) -> nn.Module:
+        try:
+            return self._model(attention.NAME)
+        except FlopmeterError:
+            return self._model(None)
+
+    def _model(self, implementation: str | None) -> nn.Module:
+        if implementation not in self._models:
+            self._models[implementation] = self._build(implementation)
+            keep_every_layer(self._models[implementation])
+        return self._models[implementation]
+
+    def train(self, batch: int, seq: int, gives_up_on_loops: bool = False) -> Run:
+        return self._with_setup(lambda setup: self._run(setup, batch, seq, None, None, gives_up_on_loops))
+
+    def prefill(self, batch: int, seq: int, logit_rows: int = 1, gives_up_on_loops: bool = False) -> Run:
+        return self._with_setup(lambda setup: self._run(setup, batch, seq, logit_rows, None, gives_up_on_loops))
+
+    def decode(self, cache: Any, cached: int) -> Run:
+        """One token on the cache that a prefill of `cached` tokens left."""
+        return self._with_setup(lambda setup: self._run(setup, 1, 1, 1, (cache, cached), False))
+
+    def _with_setup(self, run: Callable[[_Setup], Run]) -> Run:
+        errors: list[Exception] = []
+        for setup in _SETUPS if self._setup is None else [self._setup, *_SETUPS[_SETUPS.index(self._setup) + 1 :]]:
+            try:
+                self._model(setup.attention)
+            except FlopmeterError:
+                continue
+            try:
+                result = run(setup)
+            except LoopError:
+                raise
+            except Exception as error:
+                errors.append(error)
+            else:
+                self._setup = self._setup or setup
+                return result
+        cause = errors[0] if isinstance(errors[0], FlopmeterError) else summarise(errors[0])
+        raise InputError(
+            f"{type(self.model).__name__} does not run on token ids without weights: {cause} "
+            "Check the config's values and the length, or count a real call with flopmeter.count."
+        ) from errors[0]
+
+    def _run(
+        self, setup: _Setup, batch: int, seq: int, logit_rows: int | None, past: tuple[Any, int] | None, gives_up: bool
+    ) -> Run:
+        model, is_training = self._model(setup.attention), logit_rows is None
+        accepted = inspect.signature(_innermost(model).forward).parameters
+        recorder = Recorder(model, weightless=True, most_repeats=_MOST_REPEATS if gives_up else None)
+
+        def call() -> Any:
+            with ignored():
+                # Token 0 or 1 often pads, which some models look for.
+                inputs: dict[str, Any] = {"input_ids": torch.full((batch, seq), 5, device="meta")}
+                if setup.passes_mask:
+                    inputs["attention_mask"] = torch.ones(batch, seq + (past[1] if past else 0), dtype=torch.int64, device="meta")
+            if is_training and "labels" in accepted:
+                inputs["labels"] = inputs["input_ids"]
+            if not is_training and "logits_to_keep" in accepted:
+                inputs["logits_to_keep"] = logit_rows
+            if past is not None:
+                inputs[next(name for name in _CACHE_NAMES if name in accepted)] = past[0]
+            return model(**inputs, use_cache=setup.uses_cache and not is_training)
+
+        observed = attention.Observed(self._patterns)
+        token = attention.OBSERVED.set(observed)
+        model.train(is_training)
+        try:
+            with quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                with torch.set_grad_enabled(is_training), _keeping_logit_rows(model, logit_rows):
+                    output = run_once(call, recorder, backward=is_training, loss=_loss if is_training else None)
+        finally:
+            attention.OBSERVED.reset(token)
+            model.zero_grad()
+        tables = only_routed_work(recorder.tables(Provenance()), recorder.banks, batch * seq)
+        calls = [(recorder.index.by_id[id(call.module)].name, call) for call in observed.calls]
+        cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        return Run(tables, calls, recorder.banks, cache, _stated_chunk(model))
+
+
+def _innermost(model: nn.Module) -> nn.Module:
+    """The transformers model inside a PEFT wrapper, whose own signature hides the arguments."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+
+
+def _stated_chunk(model: nn.Module) -> int | None:
+    """The chunk size that a layer keeps as an attribute, for those whose shapes do not show it."""
+    stated = (vars(module).get(name) for module in model.modules() for name in ("chunk_size", "block_size"))
+    return next((size for size in stated if isinstance(size, int) and size > 1), None)
+
+
+def _loss(output: Any) -> Any:
+    return output["loss"] if "loss" in output else output["logits"]
+
+
+@contextlib.contextmanager
+def _keeping_logit_rows(model: Any, rows: int | None) -> Iterator[None]:
+    """Some models compute logits for every position, whatever they are asked for."""
+    head = model.get_output_embeddings() if rows is not None else None
+    if not isinstance(head, nn.Module):
+        yield
+        return
+
+    def last_rows(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        is_longer = args and args[0].ndim == 3 and rows is not None and args[0].size(1) > rows
+        return (args[0][:, -(rows or 1) :], *args[1:]) if is_longer else None
+
+    with head.register_forward_pre_hook(last_rows):
+        yield

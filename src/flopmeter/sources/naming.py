@@ -1,0 +1,90 @@
+"""From the way that a model is named on the command line to its count."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from flopmeter.api.count import count
+from flopmeter.core.errors import FlopmeterError, InputError, summarise
+from flopmeter.results.report import Report
+from flopmeter.sources import configs
+from flopmeter.sources.hub import hub_workload
+from flopmeter.sources.language.building import is_language_model
+from flopmeter.sources.language.model import LanguageModel
+from flopmeter.sources.scripts import script_workload
+from flopmeter.sources.vision import timm_workload, torchvision_workload
+from flopmeter.sources.workload import Request, Workload
+
+_SCRIPT = re.compile(r"(.+\.py):(\w+)")
+_FORMS = "Write torchvision:NAME, timm:NAME, hf:ID, file.py:function, or the path of a config.json or its folder."
+
+
+def count_named(name: str, request: Request) -> Report:
+    if request.backward and request.task not in (None, "train"):
+        raise InputError(f"--backward means --task train, and cannot go with --task {request.task}.")
+    found = resolve(name, request)
+    if isinstance(found, Workload):
+        return _renamed(_count_workload(found, request.backward or request.task == "train"), found.name, found.notes)
+    return _renamed(_count_language_model(found, request), name)
+
+
+def resolve(name: str, request: Request) -> Workload | Any:
+    """A model with its inputs, or the config of a causal language model."""
+    library, _, rest = name.partition(":")
+    if script := _SCRIPT.fullmatch(name):
+        return script_workload(script[1], script[2], request)
+    if library == "torchvision":
+        return torchvision_workload(rest, request)
+    if library == "timm":
+        return timm_workload(rest, request)
+    if name.endswith(".py"):
+        raise InputError(f"Name the function that builds the model, as in {name}:build.")
+    if library != "hf" and not os.path.exists(os.path.expanduser(name)):
+        raise InputError(f"{name!r} is not a file, a folder or a model name. {_guess(name)}{_FORMS}")
+    config = configs.load_config(name, request.trust_remote_code)
+    if is_language_model(config):
+        return config
+    return hub_workload(name, config, replace(request, backward=request.backward or request.task == "train"))
+
+
+def _guess(name: str) -> str:
+    library, colon, rest = name.partition(":")
+    if colon:
+        nearest = difflib.get_close_matches(library.lower(), ["torchvision", "timm", "hf"], n=1, cutoff=0.5)
+        return f"Did you mean {nearest[0]}:{rest}? " if nearest else ""
+    if re.fullmatch(r"\w+", name):
+        return f"Did you mean torchvision:{name}, timm:{name} or hf:{name}? "
+    return f"Did you mean hf:{name}? " if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".json") else ""
+
+
+def _count_workload(workload: Workload, backward: bool) -> Report:
+    try:
+        return count(workload.model, *workload.args, kwargs=workload.kwargs, backward=backward)
+    except FlopmeterError:
+        raise
+    except Exception as error:
+        raise InputError(f"{workload.name} raised {summarise(error)}. Check its inputs.") from error
+
+
+def _count_language_model(config: Any, request: Request) -> Report:
+    batch, seq = request.batch or 1, request.seq
+    if request.inputs:
+        if len(request.inputs) > 1 or len(request.inputs[0].shape) != 2 or request.batch or request.seq:
+            raise InputError("A language model takes --batch and --seq, or one --input of batch x length.")
+        batch, seq = request.inputs[0].shape
+    task = request.task or ("train" if request.backward or request.tokens else "prefill")
+    if task != "train":
+        request.refuse(f"--task {task}", tokens="It gives the cost of a training run: use --task train.")
+    model = LanguageModel(config, dtype=request.dtype, trust_remote_code=request.trust_remote_code)
+    if task == "train":
+        return model.train(batch, seq, tokens=request.tokens)
+    return model.prefill(batch, seq) if task == "prefill" else model.decode(batch, seq)
+
+
+def _renamed(report: Report, name: str, notes: tuple[str, ...] = ()) -> Report:
+    tables = report.tables
+    return Report(replace(tables, provenance=replace(tables.provenance, model=name), notes=(*notes, *tables.notes)))

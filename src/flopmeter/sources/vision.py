@@ -1,0 +1,103 @@
+"""Models of torchvision and timm by name, with no weights downloaded, at their own input size."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.core.errors import unknown_name
+from flopmeter.sources.dtypes import InputSpec
+from flopmeter.sources.extras import require
+from flopmeter.sources.workload import Request, Workload
+
+_CPU = torch.device("cpu")
+_FOR_TEXT = "It is for language models; give a shape with --input."
+_DETECTION = (
+    "A detector's work depends on the boxes that it finds. This one ran with random weights on a random "
+    "image, so its later stages may differ from a trained model's."
+)
+
+
+def _built(build: Callable[[], nn.Module], request: Request, device: torch.device) -> nn.Module:
+    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        try:
+            with torch.device(device):
+                model = build()
+        except (RuntimeError, TypeError):  # a few constructors read the values of tensors that they make
+            model = build()
+    return model.to(device=device, dtype=request.dtype).train(request.backward)
+
+
+def _inputs(name: str, request: Request, shapes: list[tuple[int, ...]], device: torch.device) -> tuple[torch.Tensor, ...]:
+    request.refuse(name, task=_FOR_TEXT, seq=_FOR_TEXT, tokens=_FOR_TEXT)
+    if request.inputs:
+        request.refuse(f"{name} with --input", batch="The batch is the shape's first size.")
+    specs = request.inputs or [InputSpec((request.batch or 1, *shape)) for shape in shapes]
+    return tuple(spec.tensor(request.dtype or torch.float32, device) for spec in specs)
+
+
+def torchvision_workload(name: str, request: Request) -> Workload:
+    models = require("torchvision").models
+    if name.lower() not in models.list_models():
+        raise unknown_name("torchvision model", name, models.list_models())
+    name = name.lower()
+    builder = models.get_model_builder(name)
+    family = builder.__module__.split(".")[2]
+    options: dict[str, Any] = {"weights": None}
+    if family in ("detection", "segmentation"):
+        options["weights_backbone"] = None
+    if name.endswith(("googlenet", "inception_v3")):
+        options |= {"init_weights": False, "aux_logits": name.endswith("inception_v3")}  # as their weights have them
+    device = _CPU if family == "detection" and request.device.type == "meta" else request.device
+    model = _built(lambda: builder(**options), request, device)
+    inputs = _inputs(name, request, _usual_shapes(models.get_model_weights(name), family, model), device)
+    if family != "detection":
+        return Workload(name, model, inputs)
+    images = list(inputs[0])
+    return Workload(name, model, (images, *[[_target(image) for image in images]] * request.backward), notes=(_DETECTION,))
+
+
+def _usual_shapes(weights: Any, family: str, model: Any) -> list[tuple[int, ...]]:
+    """The size that the model's first weights were evaluated at."""
+    if family == "optical_flow":
+        return [(3, 520, 960)] * 2
+    if family == "detection":
+        side = model.transform.min_size[-1]
+        return [(3, *(model.transform.fixed_size or (side, side)))]
+    if hasattr(model, "image_size"):
+        return [(3, model.image_size, model.image_size)]
+    if not list(weights):
+        return [(3, 224, 224)]
+    transform = next(iter(weights)).transforms()
+    size = transform.resize_size if family == "segmentation" else transform.crop_size
+    return [(3, *[16] * (family == "video"), size[0], size[-1])]
+
+
+def _target(image: torch.Tensor) -> dict[str, torch.Tensor]:
+    """One object in the middle, which a detector needs in order to train."""
+    height, width = image.shape[-2:]
+    box = torch.tensor([[width / 4, height / 4, 3 * width / 4, 3 * height / 4]])
+    target = {
+        "boxes": box,
+        "labels": torch.ones(1, dtype=torch.int64),
+        "masks": torch.ones(1, height, width, dtype=torch.uint8),
+        "keypoints": torch.tensor([width / 2, height / 2, 1.0]).repeat(1, 17, 1),
+    }
+    return {key: value.to(image.device) for key, value in target.items()}
+
+
+def timm_workload(name: str, request: Request) -> Workload:
+    timm = require("timm")
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        raise unknown_name("timm model", name, timm.list_models())
+    if tag and name not in (tagged := timm.list_models(f"{architecture}.*", include_tags=True)):
+        raise unknown_name("timm model", name, [architecture, *tagged])
+    model: Any = _built(lambda: timm.create_model(name, pretrained=False), request, request.device)
+    return Workload(name, model, _inputs(name, request, [tuple(model.pretrained_cfg["input_size"])], request.device))
