@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import sympy
 import torch
 
 
@@ -36,7 +37,8 @@ class _Node:
 
     hint: Any
     # With these empty, torch's helpers ask the node itself, or assume nothing.
-    _hint = expr = shape_env = None
+    _hint = shape_env = None
+    expr = sympy.pi  # an expression that has no free symbols and is no integer
     constant = None
 
     def wrap_int(self, value: int) -> IntNode:
@@ -184,7 +186,9 @@ def _is_dense(sizes: Sequence[IntNode], strides: Sequence[IntNode], fastest_firs
     def check(read: Callable[[IntNode], Any]) -> bool:
         expected = 1
         for axis in fastest_first:
-            if read(strides[axis]) != expected and read(sizes[axis]) != 1:
+            # That two different strides stay different is no condition: at worst a copy counts needlessly.
+            is_in_step = strides[axis].hint == _hint(expected) and read(strides[axis]) == expected
+            if not is_in_step and read(sizes[axis]) != 1:
                 return any(size.hint == 0 for size in sizes)
             expected = expected * read(sizes[axis])
         return True

@@ -23,6 +23,7 @@ from flopmeter.capture.state import StateGuard
 from flopmeter.capture.unseen import Unseen
 from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.literals import KeepingLiterals
+from flopmeter.capture.weightless.symbolic import SymbolicResizing
 from flopmeter.core.rows import Row, merged
 from flopmeter.core.tables import MissingRule, Provenance, Tables
 from flopmeter.core.version import VERSION
@@ -76,6 +77,7 @@ class Recorder:
             self.hooks.installed(),
             self.unseen.watching(lambda: self in active_recorders() and self.attribution.current().scope is None),
             KeepingLiterals(self.contents) if self._weightless else contextlib.nullcontext(),
+            SymbolicResizing() if self.symbolic else contextlib.nullcontext(),
             CountingMode(self, run_higher_order),
         ):
             self.is_open = True

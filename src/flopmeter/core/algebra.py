@@ -94,12 +94,12 @@ class Polynomial:
         quotient = self._exact_quotient(divisor)
         return quotient if quotient is not None else Polynomial.of(Apply("floor", self, divisor))
 
-    def __mod__(self, other: Polynomial | int) -> Polynomial:
-        return self - (self // other) * other
-
     def _floor_by(self, divisor: int) -> Polynomial:
         if divisor < 0:
             return (self * -1) // -divisor
+        left_over = [times for monomial, times in self.terms.items() if monomial and times % divisor]
+        if left_over and max(left_over) < 0:
+            return ((self * -1 + (divisor - 1)) // divisor) * -1  # keeps every floor a growing one
         whole = Polynomial({monomial: times // divisor for monomial, times in self.terms.items()})
         rest = {monomial: times % divisor for monomial, times in self.terms.items() if times % divisor}
         if not any(rest):

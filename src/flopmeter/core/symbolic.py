@@ -46,8 +46,10 @@ class Size:
 
     def apply(self, function: Function, left: Size | int, right: Size | int) -> Any:
         hint = FUNCTIONS[function](hint_of(left), hint_of(right))
-        if function == "floor":
-            self.trace.require(polynomial_of(right), "!=")
+        if function == "floor" and isinstance(right, Size):
+            self.trace.require(right.polynomial, "!=")
+            if hint == 0 and left >= 0 and left < right:  # simpler conditions than any on the floor itself
+                return 0
         return self._made(apply(function, polynomial_of(left), polynomial_of(right)), hint)
 
     def __add__(self, other: Size | int) -> Any:
@@ -77,6 +79,8 @@ class Size:
         return self.apply("floor", other, self)
 
     def __mod__(self, other: Size | int) -> Any:
+        if isinstance(other, int) and other == 2:
+            return (self + 1) // 2 * 2 - self  # so that padding to an even size, n + n % 2, is one term
         return self - self // other * other
 
     def __rmod__(self, other: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopmeter.capture.recorder import Recorder
 from flopmeter.core.errors import unknown_name
 from flopmeter.sources.dtypes import InputSpec
 from flopmeter.sources.extras import require
@@ -23,13 +25,16 @@ _DETECTION = (
 
 
 def _built(build: Callable[[], nn.Module], request: Request, device: torch.device) -> nn.Module:
+    # Some constructors read the values of tensors that they make, which on meta only a recorder can answer.
+    ways = (contextlib.nullcontext, lambda: Recorder(weightless=True).watching())
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
-        try:
-            with torch.device(device):
+        for way in ways:
+            with contextlib.suppress(RuntimeError, TypeError), way(), torch.device(device):
                 model = build()
-        except (RuntimeError, TypeError):  # a few constructors read the values of tensors that they make
+                break
+        else:
             model = build()
     return model.to(device=device, dtype=request.dtype).train(request.backward)
 

@@ -11,7 +11,7 @@ import torch
 
 from flopmeter._torch.dispatch import unobserved
 from flopmeter.capture.mode import active_recorders
-from flopmeter.capture.weightless.recipes import Layout
+from flopmeter.capture.weightless.symbolic import laid_out_like
 from flopmeter.core.errors import InputError
 from flopmeter.rules.pairs import Pairs
 
@@ -57,14 +57,7 @@ def _leading_shape(
 
 def _laid_out_like(model: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Fused kernels order their result's axes as the query's, so that merging the heads needs no copy."""
-    if len(shape) != model.ndim:
-        return model.new_empty(shape)
-    strides = Layout.of(model).at(None).stride
-    order = [*sorted(range(len(shape) - 1), key=lambda axis: -strides[axis]), len(shape) - 1]
-    result_strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        result_strides[axis], step = step, step * shape[axis]
-    return torch.empty_strided(shape, result_strides, dtype=model.dtype, device="meta")
+    return laid_out_like(model, shape, last_is_dense=True) if len(shape) == model.ndim else model.new_empty(shape)
 
 
 class _Attention(torch.autograd.Function):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ MADE_UP_CHOICES = (
 )
 _CHOICES = frozenset({"aten::topk", "aten::sort", "aten::argmax", "aten::argmin", "aten::max", "aten::min", "aten::multinomial"})
 _OVERWRITES = frozenset({"aten::copy_", "aten::fill_", "aten::zero_"})
+_MASKINGS = frozenset({"aten::where", "aten::masked_fill", "aten::add"})
 _DEEPEST = 48
 
 
@@ -35,6 +37,7 @@ class Contents:
         self.note = note
         self.float_guesses = 0
         self._recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
+        self._masked_biases: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
         self._pairs: dict[object, int | None] = {}
 
     def give(self, tensor: torch.Tensor, values: torch.Tensor, trust: Trust = Trust.KNOWN, *assumptions: str) -> None:
@@ -83,6 +86,8 @@ class Contents:
         if not plan.written and type(result) is torch.Tensor and result.is_floating_point():
             for arg in args if not plan.reads_only_shape else ():
                 if isinstance(arg, torch.Tensor) and arg.layout == torch.strided and self.depends_on_weights(arg):
+                    if plan.schema.name in _MASKINGS and result.ndim > 2:
+                        self._observe_masking(plan, args, kwargs, result)
                     return  # by far the most common case
         inputs, outputs = list(tensors_in([args, kwargs])), list(tensors_in(result))
         if any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided for t in inputs + outputs):
@@ -104,6 +109,16 @@ class Contents:
             if recipe is not None:
                 self._recipes[output.untyped_storage()] = recipe
 
+    def _observe_masking(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor) -> None:
+        """A learned bias with a known mask on it has no values, but which pairs it masks is known."""
+        recipes = (self._recipes.get(arg.untyped_storage()) for arg in tensors_in(args) if arg.is_meta and arg.ndim > 1)
+        masks = [recipe for recipe in recipes if recipe is not None]
+        if masks and all(mask.trust == Trust.KNOWN for mask in masks):
+            recipe = self._step(plan, args, kwargs, Layout.of(result), None)
+            if recipe is not None:
+                assumptions = recipe.assumptions - {GUESSED_FLOATS}
+                self._masked_biases[result.untyped_storage()] = replace(recipe, trust=Trust.KNOWN, assumptions=assumptions)
+
     def _observe_write(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> None:
         target = args[0] if plan.written == plan.schema.arguments[:1] else None
         recipe = None
@@ -117,6 +132,7 @@ class Contents:
         for written in tensors_in(plan.written_arguments(args, kwargs)):
             if written.is_meta:
                 self._recipes.pop(written.untyped_storage(), None)
+                self._masked_biases.pop(written.untyped_storage(), None)
         if recipe is not None and target is not None:
             self._recipes[target.untyped_storage()] = recipe
 
@@ -180,7 +196,8 @@ class Contents:
             return find_pattern(lambda rows: allowed(view.rows(rows, None)), mask.size(-2), mask.size(-1))
 
     def unmasked(self, mask: torch.Tensor, queries: int, keys: int, causal: bool, nonzero_masks: bool) -> int | None:
-        view = self.view_of(mask)
+        bias = self._masked_biases.get(mask.untyped_storage())
+        view = self.view_of(mask) if bias is None else View(bias, Layout.of(mask))
         if view.recipe.trust < Trust.KNOWN:
             return None
         key = view.fingerprint, str(queries), str(keys), causal, nonzero_masks

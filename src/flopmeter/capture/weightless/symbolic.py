@@ -1,15 +1,20 @@
-"""Runs an op on meta tensors whose sizes are symbolic."""
+"""Runs ops on meta tensors whose sizes are symbolic."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from flopmeter._torch.symbolic import symbolic_int, symbolic_kernels
 from flopmeter.capture.plans import Plan
 from flopmeter.capture.trees import map_tensors
 from flopmeter.capture.weightless.contents import Contents
+from flopmeter.capture.weightless.recipes import Layout
 from flopmeter.core.symbolic import Trace
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -28,8 +33,10 @@ def run_symbolic(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], cont
         kwargs = kwargs | {"device": torch.device("meta")}
     if not plan.written:
         args = map_tensors(lambda t: t if t.is_meta or not t.ndim else contents.moved(t), args)
-    if "pointwise" in plan.schema.tags:
-        args = tuple(arg.node.hint if isinstance(arg, _SYMBOLS) else arg for arg in args)  # a value, not a size
+    if ("pointwise" in plan.schema.tags or plan.schema.name == "aten::_to_copy") and not plan.schema.outs:
+        return _pointwise(plan, args, kwargs)
+    if "upsample" in plan.schema.name and "input_size" in plan.schema.arguments:  # their meta kernels are C++
+        return laid_out_like(args[0], plan.schema.bind(args, kwargs)["input_size"])
     with symbolic_kernels():
         return plan.op(*args, **kwargs)
 
@@ -40,3 +47,58 @@ def _has_symbols(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_has_symbols, value))
     return isinstance(value, _SYMBOLS)
+
+
+def _pointwise(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Takes the dtype and the order of the axes from a plain run, which asks nothing about strides."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            shape, stride, _, dtype = Layout.of(value).at(None)
+            return torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        return value.node.hint if isinstance(value, _SYMBOLS) else value
+
+    example = plan.op(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+    shape = _broadcast([arg.shape for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)])
+    return args[0] if plan.written else map_tensors(lambda result: laid_out_like(result, shape), example)
+
+
+def _broadcast(shapes: Sequence[torch.Size]) -> list[Any]:
+    result: list[Any] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise RuntimeError(f"The shapes {shapes} do not broadcast")
+    return result
+
+
+def laid_out_like(example: torch.Tensor, shape: Sequence[Any], last_is_dense: bool = False) -> torch.Tensor:
+    """A new meta tensor whose axes lie in memory in the same order as the example's."""
+    sizes, strides, _, dtype = Layout.of(example).at(None)
+    order = sorted(range(len(shape)), key=lambda axis: (last_is_dense and axis == len(shape) - 1, -strides[axis], sizes[axis] == 1))
+    new_strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        new_strides[axis], step = step, step * shape[axis]
+    return torch.empty_strided(shape, new_strides, dtype=dtype, device="meta")
+
+
+class SymbolicResizing(TorchFunctionMode):
+    """`interpolate` works its output's size out in C++ code that refuses symbolic sizes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.interpolate:
+            return func(*args, **(kwargs or {}))
+        given = inspect.signature(func).bind(*args, **(kwargs or {}))
+        given.apply_defaults()
+        x, size, scale, mode = (given.arguments[name] for name in ("input", "size", "scale_factor", "mode"))
+        axes = x.ndim - 2
+        op = getattr(torch.ops.aten, f"upsample_{mode}{axes}d", None)
+        if op is None or given.arguments["antialias"] or (size is None) == (scale is None):
+            return func(*args, **(kwargs or {}))
+        if size is None:
+            scales = scale if isinstance(scale, (list, tuple)) else [scale] * axes
+            size = [torch.sym_int(length * float(by)) for length, by in zip(x.shape[2:], scales, strict=True)]
+        size = list(size) if isinstance(size, (list, tuple)) else [size] * axes
+        return op.default(x, size, *[bool(given.arguments["align_corners"])] * (mode != "nearest"))

@@ -104,7 +104,7 @@ class StepModel:
         calls: dict[str, list[AttentionCall]] = defaultdict(list)
         for module, call in fit.sample.attention:
             if (call.queries, call.keys) != (length, length):
-                raise FormulaError(f"{module} attends over {call.keys} keys for {length} tokens")
+                raise FormulaError(f"{module} attends with {call.queries} queries over {call.keys} keys for {length} tokens")
             calls[module].append(call)
         for row in fit.sample.tables.rows:
             if row.op in ATTENTION_OPS and row.module in calls:

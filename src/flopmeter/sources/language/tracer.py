@@ -97,7 +97,7 @@ class Tracer:
             else:
                 self._setup = self._setup or setup
                 return result
-        cause = errors[0] if isinstance(errors[0], FlopmeterError) else summarise(errors[0])
+        cause = errors[0] if isinstance(errors[0], FlopmeterError) else summarise(errors[0]).rstrip(".") + "."
         raise InputError(
             f"{type(self.model).__name__} does not run on token ids without weights: {cause} "
             "Check the config's values and the length, or count a real call with flopmeter.count."
@@ -116,6 +116,8 @@ class Tracer:
                 inputs: dict[str, Any] = {"input_ids": torch.full((batch, seq), 5, device="meta")}
                 if setup.passes_mask:
                     inputs["attention_mask"] = torch.ones(batch, seq + (past[1] if past else 0), dtype=torch.int64, device="meta")
+                if setup.passes_mask and "position_ids" in accepted:
+                    inputs["position_ids"] = torch.arange(seq, device="meta")[None] + (past[1] if past else 0)
             if is_training and "labels" in accepted:
                 inputs["labels"] = inputs["input_ids"]
             if not is_training and "logits_to_keep" in accepted:
@@ -136,7 +138,7 @@ class Tracer:
             model.zero_grad()
         tables = only_routed_work(recorder.tables(Provenance()), recorder.banks, batch * seq)
         calls = [(recorder.index.by_id[id(call.module)].name, call) for call in observed.calls]
-        cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        cache = next((value for name, value in output.items() if name in _CACHE_NAMES), None)
         return Run(tables, calls, recorder.banks, cache, _stated_chunk(model))
 
 

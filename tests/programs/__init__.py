@@ -1,0 +1,1 @@
+"""Small models and programs that several tests share."""
