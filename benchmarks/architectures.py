@@ -56,8 +56,14 @@ def check_formula(model):
         length = LOOPING_LENGTH
         direct = model._tracer.prefill(1, length)
     # Hand-written attention runs every pair, of which the formula needs only the causal ones.
-    formula, run = model.step([(length, 0)]).where(kind="matmul"), fm.Report(direct.tables).where(kind="matmul")
-    same_pairs = formula.where(op="scaled_dot_product_attention").flops == run.where(op="scaled_dot_product_attention").flops
+    formula, run = (
+        model.step([(length, 0)]).where(kind="matmul"),
+        fm.Report(direct.tables).where(kind="matmul"),
+    )
+    same_pairs = (
+        formula.where(op="scaled_dot_product_attention").flops
+        == run.where(op="scaled_dot_product_attention").flops
+    )
     if formula.dense_flops == run.dense_flops and same_pairs:
         return "equal", f"at {length}"
     return "WRONG", f"at {length}: {formula.flops / run.flops:.6f} of a direct run"
@@ -87,7 +93,10 @@ def main():
         start = time.perf_counter()
         prefill, formula, detail = check(config)
         tally.update(["built", f"prefill {prefill}", *([f"formula {formula}"] if formula else [])])
-        print(f"{model_type:<28}{prefill:<12}{formula:<9}{time.perf_counter() - start:5.1f} s  {detail}", flush=True)
+        print(
+            f"{model_type:<28}{prefill:<12}{formula:<9}{time.perf_counter() - start:5.1f} s  {detail}",
+            flush=True,
+        )
     print(", ".join(f"{count} {outcome}" for outcome, count in tally.items()))
     raise SystemExit(tally["formula WRONG"] > 0 or tally["prefill counted"] < 0.95 * tally["built"])
 

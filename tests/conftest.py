@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, settings
 
 from flopmeter.rules.registry import REGISTRY
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 

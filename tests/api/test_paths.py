@@ -25,11 +25,20 @@ MODELS = {
         2 * (ATTENTION + 2 * ROWS * 2 * 8 * 12),
     ),
     "attention": (lambda: SelfAttention(8, 2, batch_first=True), ATTENTION),
-    "lstm": (lambda: nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True), 2 * ROWS * 2 * 24 * (8 + 6 + 12 + 6)),
-    "projected lstm": (lambda: nn.LSTM(8, 6, proj_size=3, batch_first=True), 2 * ROWS * (24 * (8 + 3) + 6 * 3)),
+    "lstm": (
+        lambda: nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True),
+        2 * ROWS * 2 * 24 * (8 + 6 + 12 + 6),
+    ),
+    "projected lstm": (
+        lambda: nn.LSTM(8, 6, proj_size=3, batch_first=True),
+        2 * ROWS * (24 * (8 + 3) + 6 * 3),
+    ),
     "gru": (lambda: nn.GRU(8, 6, batch_first=True), 2 * ROWS * 18 * (8 + 6)),
     "rnn": (lambda: nn.RNN(8, 6, batch_first=True), 2 * ROWS * 6 * (8 + 6)),
-    "convolution": (lambda: nn.Sequential(nn.Conv1d(5, 4, 3), nn.LayerNorm(6), nn.Linear(6, 2)), 2 * 2 * 4 * 6 * (15 + 2)),
+    "convolution": (
+        lambda: nn.Sequential(nn.Conv1d(5, 4, 3), nn.LayerNorm(6), nn.Linear(6, 2)),
+        2 * 2 * 4 * 6 * (15 + 2),
+    ),
 }
 
 
@@ -42,12 +51,15 @@ def test_one_matmul_count_on_every_path(name, device, mode, compiled):
     build, expected = MODELS[name]
     model = build().to(device).eval()
     with mode():
-        report = fm.count(torch.compile(model, fullgraph=True) if compiled else model, torch.rand(2, 5, 8, device=device))
+        report = fm.count(
+            torch.compile(model, fullgraph=True) if compiled else model, torch.rand(2, 5, 8, device=device)
+        )
     assert (report.matmul_flops, report.unknown) == (expected, [])
 
 
 @pytest.mark.parametrize(
-    ("name", "op"), [("encoder", "_transformer_encoder_layer_fwd"), ("attention", "_native_multi_head_attention")]
+    ("name", "op"),
+    [("encoder", "_transformer_encoder_layer_fwd"), ("attention", "_native_multi_head_attention")],
 )
 def test_fused_paths_stay_on_and_cost_what_the_others_do(name, op):
     model, x = MODELS[name][0]().eval(), torch.rand(2, 5, 8)
@@ -64,7 +76,11 @@ def test_fused_lstm_backward_equals_the_unrolled_one(input_needs_gradient, froze
         model = nn.LSTM(8, 6, 2, bidirectional=True).to(device)
         if frozen:
             getattr(model, frozen).requires_grad_(False)
-        counts.append(fm.count(model, torch.rand(5, 2, 8, device=device, requires_grad=input_needs_gradient), backward=True))
+        counts.append(
+            fm.count(
+                model, torch.rand(5, 2, 8, device=device, requires_grad=input_needs_gradient), backward=True
+            )
+        )
     assert counts[0].where(op="mkldnn_rnn_layer_backward").flops
     assert counts[0].matmul_flops == counts[1].matmul_flops
 
@@ -114,14 +130,18 @@ def test_attention_counts_the_pairs_that_its_mask_lets_through(mask, backend, de
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("needs", "products"), [("v", 1), ("q", 2), ("k", 2), ("qk", 3), ("qv", 3), ("qkv", 4)])
+@pytest.mark.parametrize(
+    ("needs", "products"), [("v", 1), ("q", 2), ("k", 2), ("qk", 3), ("qv", 3), ("qkv", 4)]
+)
 def test_attention_backward_counts_the_required_gradients(needs, products, backend, device):
     def gradients(inputs):
         output = F.scaled_dot_product_attention(*inputs.values(), is_causal=True)
         torch.autograd.grad(output.sum(), [inputs[name] for name in needs])
 
     for requires in (needs, "qkv"):  # what is frozen, and what `grad` is not asked for, are alike
-        inputs = {name: torch.rand(1, 2, 6, 8, device=device, requires_grad=name in requires) for name in "qkv"}
+        inputs = {
+            name: torch.rand(1, 2, 6, 8, device=device, requires_grad=name in requires) for name in "qkv"
+        }
         with BACKENDS[backend]():
             report = fm.count(gradients, inputs)
         assert report.where(phase="backward").matmul_flops == products * 2 * causal_pairs(6) * 2 * 8
@@ -147,7 +167,10 @@ def test_the_fused_encoder_runs_a_padded_batch_at_its_real_lengths():
 @pytest.mark.parametrize(
     ("options", "pairs"),
     [
-        ({"src_mask": nn.Transformer.generate_square_subsequent_mask(5), "is_causal": True}, 2 * causal_pairs(5)),
+        (
+            {"src_mask": nn.Transformer.generate_square_subsequent_mask(5), "is_causal": True},
+            2 * causal_pairs(5),
+        ),
         ({"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [2]])}, 5 * 5 + 5 * 2),
     ],
 )

@@ -3,8 +3,21 @@ import pytest
 import torch
 import torchvision
 import transformers
-from programs.models import HEAD, HEADS, KV_HEADS, LAYER_WEIGHTS, LAYERS, MLP, PAIR_FLOPS, VOCAB, WIDTH
-from programs.models import causal_pairs, tiny_lm, tokens, without_rotary
+from programs.models import (
+    HEAD,
+    HEADS,
+    KV_HEADS,
+    LAYER_WEIGHTS,
+    LAYERS,
+    MLP,
+    PAIR_FLOPS,
+    VOCAB,
+    WIDTH,
+    causal_pairs,
+    tiny_lm,
+    tokens,
+    without_rotary,
+)
 from torch import nn
 
 import flopmeter as fm
@@ -55,7 +68,11 @@ def test_llama_training_step_module_by_module():
 
     def products(phase):
         own = report.where(phase=phase).by("module")
-        return {name: part.matmul_flops for name, part in own.items() if part.matmul_flops and "rotary" not in name}
+        return {
+            name: part.matmul_flops
+            for name, part in own.items()
+            if part.matmul_flops and "rotary" not in name
+        }
 
     assert products("forward") == forward
     assert products("backward") == {name: 2 * flops for name, flops in forward.items()}
@@ -97,7 +114,10 @@ def test_checkpointing_adds_hardware_flops_only(reentrant, device):
 @pytest.mark.hub
 def test_pretrained_gpt2_generate(pretrained):
     model = pretrained(transformers.AutoModelForCausalLM, "openai-community/gpt2")
-    prompt, options = torch.arange(100, 132)[None], {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    prompt, options = (
+        torch.arange(100, 132)[None],
+        {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False},
+    )
     with fm.record(model) as recording:
         generated = model.generate(prompt, **options)
     seen = 32 + 7  # the last token is never fed back
@@ -110,7 +130,9 @@ def test_pretrained_gpt2_generate(pretrained):
 @pytest.mark.hub
 def test_pretrained_whisper_generate(pretrained):
     model = pretrained(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
-    report = fm.count(model.generate, torch.randn(1, 80, 3000), kwargs={"max_new_tokens": 4, "language": "en"})
+    report = fm.count(
+        model.generate, torch.randn(1, 80, 3000), kwargs={"max_new_tokens": 4, "language": "en"}
+    )
     convolutions = 2 * 3 * 384 * (3000 * 80 + 1500 * 384)
     layers = 4 * (2 * 1500 * 12 * 384 * 384 + 1500 * 1500 * 4 * 384)
     assert report["model.encoder"].matmul_flops == convolutions + layers
@@ -130,20 +152,35 @@ def test_pretrained_whisper_generate(pretrained):
 def test_detection_segmentation_and_flow_have_no_unknown_op(name, shape, backward):
     from flopmeter.sources.dtypes import InputSpec
 
-    report = count_named(f"torchvision:{name}", Request((InputSpec(shape),) if shape else (), backward=backward))
+    report = count_named(
+        f"torchvision:{name}", Request((InputSpec(shape),) if shape else (), backward=backward)
+    )
     assert report.matmul_flops and not report.unknown
 
 
-@pytest.mark.parametrize("build", ["maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"])
+@pytest.mark.parametrize(
+    "build",
+    ["maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"],
+)
 def test_larger_detectors_have_no_unknown_op(build):
-    options = {"min_size": 64, "max_size": 64, "box_score_thresh": 0.0, "score_thresh": 0.0, "box_detections_per_img": 3}
-    model = torchvision.models.get_model(build, weights_backbone=None, rpn_post_nms_top_n_test=8, **options).eval()
+    options = {
+        "min_size": 64,
+        "max_size": 64,
+        "box_score_thresh": 0.0,
+        "score_thresh": 0.0,
+        "box_detections_per_img": 3,
+    }
+    model = torchvision.models.get_model(
+        build, weights_backbone=None, rpn_post_nms_top_n_test=8, **options
+    ).eval()
     with torch.no_grad():
         report = fm.count(model, [torch.rand(3, 64, 64)])
     assert report.where(op="torchvision.nms").other_ops and not report.unknown
 
 
-@pytest.mark.parametrize("name", ["r3d_18", "r2plus1d_18", "mvit_v2_s", "swin3d_t", "fcn_resnet50", "lraspp_mobilenet_v3_large"])
+@pytest.mark.parametrize(
+    "name", ["r3d_18", "r2plus1d_18", "mvit_v2_s", "swin3d_t", "fcn_resnet50", "lraspp_mobilenet_v3_large"]
+)
 def test_video_and_segmentation_models_match_their_metadata(name):
     report = count_named(f"torchvision:{name}", Request())
     published = next(iter(torchvision.models.get_model_weights(name))).meta["_ops"]
@@ -153,13 +190,16 @@ def test_video_and_segmentation_models_match_their_metadata(name):
 
 
 @pytest.mark.parametrize(
-    ("layers", "width", "heads", "patch", "macs"), [(12, 384, 6, 4, 1_415_528_448), (28, 1152, 16, 2, 118_666_838_016)]
+    ("layers", "width", "heads", "patch", "macs"),
+    [(12, 384, 6, 4, 1_415_528_448), (28, 1152, 16, 2, 118_666_838_016)],
 )
 def test_dit_matches_the_published_figures(layers, width, heads, patch, macs):
     from diffusers import DiTTransformer2DModel
 
     with torch.device("meta"):
-        model = DiTTransformer2DModel(heads, width // heads, out_channels=8, num_layers=layers, patch_size=patch).eval()
+        model = DiTTransformer2DModel(
+            heads, width // heads, out_channels=8, num_layers=layers, patch_size=patch
+        ).eval()
     step = torch.ones(1, dtype=torch.long)
     report = fm.count(model, torch.rand(1, 4, 32, 32), step, step)
     assert (report.macs, report.unknown) == (macs, [])
@@ -168,12 +208,24 @@ def test_dit_matches_the_published_figures(layers, width, heads, patch, macs):
 def test_diffusers_unet_and_wav2vec2_train_with_no_unknown_op():
     from diffusers import UNet2DConditionModel
 
-    blocks = {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D")}
-    unet = UNet2DConditionModel(block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, **blocks)
+    blocks = {
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    }
+    unet = UNet2DConditionModel(
+        block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, **blocks
+    )
     denoising = fm.count(unet, torch.rand(1, 4, 8, 8), 3, torch.rand(1, 5, 16), backward=True)
     assert denoising["conv_in"].matmul_flops == 2 * (2 * 8 * 8 * 32 * 4 * 9)
-    config = transformers.Wav2Vec2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, conv_dim=(16,) * 7)
-    speech = fm.count(transformers.Wav2Vec2ForCTC(config), torch.rand(1, 8000), kwargs={"labels": torch.tensor([[3, 4]])}, backward=True)
+    config = transformers.Wav2Vec2Config(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, conv_dim=(16,) * 7
+    )
+    speech = fm.count(
+        transformers.Wav2Vec2ForCTC(config),
+        torch.rand(1, 8000),
+        kwargs={"labels": torch.tensor([[3, 4]])},
+        backward=True,
+    )
     assert speech.where(op="_ctc_loss").flops
     assert denoising.unknown == speech.unknown == []
 

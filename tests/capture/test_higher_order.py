@@ -32,7 +32,11 @@ def test_cond_counts_its_branch_and_keeps_the_gradients_of_captured_weights(flag
     expected = torch.autograd.grad((taken(taken(x)) if flag else taken(x)).sum(), taken.weight)[0]
     with fm.record(model) as recording:
         model(torch.tensor(flag), x).sum().backward()
-    assert recording.report["dear" if flag else "cheap"].matmul_flops == recording.report.matmul_flops == (5 if flag else 2) * UNIT
+    assert (
+        recording.report["dear" if flag else "cheap"].matmul_flops
+        == recording.report.matmul_flops
+        == (5 if flag else 2) * UNIT
+    )
     torch.testing.assert_close(taken.weight.grad, expected)
 
 
@@ -42,7 +46,12 @@ def test_loops_count_every_turn(mode):
         x, w, xs = torch.rand(4, 6), torch.rand(6, 6), torch.rand(5, 4, 6)
         results = {}
         programs = {
-            "while": (lambda: torch.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h @ w), (torch.tensor(0), x))[1], 3),
+            "while": (
+                lambda: torch.while_loop(
+                    lambda i, h: i < 3, lambda i, h: (i + 1, h @ w), (torch.tensor(0), x)
+                )[1],
+                3,
+            ),
             "scan": (lambda: scan(lambda h, step: (h @ w + step, h.clone()), x, xs)[1], 5),
             "map": (lambda: map_op(lambda step: step @ w, xs), 5),
         }
@@ -90,7 +99,9 @@ def test_flex_attention_backward(learns_bias):
     bias = torch.rand(12, requires_grad=learns_bias)
     options = {"OUTPUT_LOGSUMEXP": True}
     with fm.record() as recording:
-        flex_op(q, k, v, lambda score, b, h, i, j: score + bias[j], mask.as_tuple(), 0.25, options)[0].square().sum().backward()
+        flex_op(q, k, v, lambda score, b, h, i, j: score + bias[j], mask.as_tuple(), 0.25, options)[
+            0
+        ].square().sum().backward()
     assert recording.report.matmul_flops == 3 * 2 * causal_pairs(12) * 2 * 32
     assert (bias.grad is not None) == learns_bias
 
@@ -128,4 +139,6 @@ def test_scripted_and_exported_programs(convert):
 
 def test_an_exported_cond():
     program = torch.export.export(Either(), (torch.tensor(True), torch.rand(4, 6))).module()
-    assert [fm.count(program, torch.tensor(flag), torch.rand(4, 6)).matmul_flops for flag in (False, True)] == [UNIT, 2 * UNIT]
+    assert [
+        fm.count(program, torch.tensor(flag), torch.rand(4, 6)).matmul_flops for flag in (False, True)
+    ] == [UNIT, 2 * UNIT]

@@ -41,7 +41,12 @@ def test_an_op_with_no_rule_is_named_with_its_module_and_the_remedy():
     report = fm.count(MODEL, X)
     assert report.unknown == ["flopmeter_tests.fused_mlp"]
     assert report["0"].unknown == []
-    for expected in ("at least", "flopmeter_tests.fused_mlp, in 1", '@flopmeter.rule("flopmeter_tests::fused_mlp")', "def fused_mlp(x, weight"):
+    for expected in (
+        "at least",
+        "flopmeter_tests.fused_mlp, in 1",
+        '@flopmeter.rule("flopmeter_tests::fused_mlp")',
+        "def fused_mlp(x, weight",
+    ):
         assert expected in str(report)
     with pytest.raises(fm.UnknownOpError, match="fused_mlp"):
         fm.count(MODEL, X, strict=True)
@@ -49,7 +54,15 @@ def test_an_op_with_no_rule_is_named_with_its_module_and_the_remedy():
         MODEL(X)
 
 
-@pytest.mark.parametrize("op", ["flopmeter_tests::fused_mlp", "flopmeter_tests.fused_mlp", fused_mlp, torch.ops.flopmeter_tests.fused_mlp.default])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "flopmeter_tests::fused_mlp",
+        "flopmeter_tests.fused_mlp",
+        fused_mlp,
+        torch.ops.flopmeter_tests.fused_mlp.default,
+    ],
+)
 @pytest.mark.parametrize(
     "cost",
     [
@@ -67,7 +80,12 @@ def test_a_users_rule(own_rules, op, cost):
 
 
 @pytest.mark.parametrize(
-    ("cost", "reason"), [(lambda x: 1 / 0, "ZeroDivisionError"), (lambda x: 5, "not Work"), (lambda x: fm.Work.macs(-1), "negative")]
+    ("cost", "reason"),
+    [
+        (lambda x: 1 / 0, "ZeroDivisionError"),
+        (lambda x: 5, "not Work"),
+        (lambda x: fm.Work.macs(-1), "negative"),
+    ],
 )
 def test_a_rule_that_fails_makes_its_op_unknown(own_rules, cost, reason):
     fm.rule("flopmeter_tests::fused_mlp")(cost)
@@ -103,14 +121,18 @@ def test_a_library_ships_its_rules_through_an_entry_point(tmp_path):
     metadata = tmp_path / "shipped-1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: shipped\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[flopmeter.rules]\nshipped = shipped_rules\nbroken = no_such_module\n")
+    (metadata / "entry_points.txt").write_text(
+        "[flopmeter.rules]\nshipped = shipped_rules\nbroken = no_such_module\n"
+    )
     program = """
         from flopmeter.rules.operand import Operand
         from flopmeter.rules.registry import REGISTRY
         print(REGISTRY.find("aten::tanh")({}, result=Operand.dense((5,), "fp32", 4)).parts[0].flops, *REGISTRY.faults)
     """
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], env=environment, text=True)
+    output = subprocess.check_output(
+        [sys.executable, "-c", textwrap.dedent(program)], env=environment, text=True
+    )
     assert output.startswith("15 The rules of broken did not load")
 
 
@@ -169,7 +191,9 @@ def test_a_triton_launch_is_noted(unavailable):
     from triton.compiler.compiler import LazyDict
 
     with fm.record() as recording:
-        triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "my_kernel"}))  # what a launch on a GPU calls
+        triton.knobs.runtime.launch_enter_hook(
+            LazyDict({"name": "my_kernel"})
+        )  # what a launch on a GPU calls
     assert any("my_kernel" in note for note in recording.report.notes)
 
 

@@ -12,7 +12,10 @@ MODELS = {
     "experts": ("mixtral", EXPERTS),
     "eager experts": ("mixtral", EXPERTS | {"experts_implementation": "eager"}),
     "window": ("mistral", {"sliding_window": 5}),
-    "alternating": ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+    "alternating": (
+        "gemma3_text",
+        {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
 }
 INPUTS = {
     "plain": lambda device: {},
@@ -28,11 +31,19 @@ INPUTS = {
 def test_weightless_equals_real(name, inputs):
     model_type, options = MODELS[name]
     real, weightless = (
-        fm.count(tiny_lm(model_type, device, **options), kwargs=tokens(2, 40, device) | INPUTS[inputs](device), backward=True)
+        fm.count(
+            tiny_lm(model_type, device, **options),
+            kwargs=tokens(2, 40, device) | INPUTS[inputs](device),
+            backward=True,
+        )
         for device in ("cpu", "meta")
     )
     assert not weightless.unknown
-    assert (weightless.flops, weightless.matmul_flops, weightless.dense_flops) == (real.flops, real.matmul_flops, real.dense_flops)
+    assert (weightless.flops, weightless.matmul_flops, weightless.dense_flops) == (
+        real.flops,
+        real.matmul_flops,
+        real.dense_flops,
+    )
     assert (weightless.params, weightless.active_params) == (real.params, real.active_params)
     assert weightless.bytes == pytest.approx(real.bytes, rel=0.01)
 
@@ -59,7 +70,7 @@ def test_a_list_of_experts_is_found_and_a_list_of_layers_is_not():
 
     for device in ("cpu", "meta"):
         report = fm.count(Routed().to(device), torch.rand(9, 5))
-        assert report.active_params == pytest.approx(5 * 30 + 2 * 42, abs=0)
+        assert report.active_params == 5 * 30 + 2 * 42
         assert report["experts"].matmul_flops == 2 * (9 * 2) * 5 * 7
 
 
@@ -68,8 +79,15 @@ def test_a_list_of_experts_is_found_and_a_list_of_layers_is_not():
 def test_generate(name, options):
     model_type, config = MODELS[name]
     real, weightless = (
-        fm.count(tiny_lm(model_type, device, **config).eval().generate, tokens(2, 7, device)["input_ids"], kwargs=settings | options)
-        for device, settings in (("cpu", {"max_new_tokens": 30, "min_new_tokens": 30}), ("meta", {"max_new_tokens": 30}))
+        fm.count(
+            tiny_lm(model_type, device, **config).eval().generate,
+            tokens(2, 7, device)["input_ids"],
+            kwargs=settings | options,
+        )
+        for device, settings in (
+            ("cpu", {"max_new_tokens": 30, "min_new_tokens": 30}),
+            ("meta", {"max_new_tokens": 30}),
+        )
     )
     assert (weightless.matmul_flops, weightless.unknown) == (real.matmul_flops, [])
 
@@ -83,7 +101,10 @@ def test_precision_is_kept_and_the_kernel_is_noted():
 @pytest.mark.parametrize("seq", [3000, 131_072])
 def test_a_long_window_is_counted_without_making_its_mask(seq):
     report = fm.count(tiny_lm("mistral", "meta", sliding_window=1000), kwargs=tokens(1, seq, "meta"))
-    assert report.where(op="scaled_dot_product_attention").matmul_flops == LAYERS * causal_pairs(seq, 1000) * PAIR_FLOPS
+    assert (
+        report.where(op="scaled_dot_product_attention").matmul_flops
+        == LAYERS * causal_pairs(seq, 1000) * PAIR_FLOPS
+    )
 
 
 @pytest.mark.parametrize("seq", [6, 40_000])
@@ -92,13 +113,20 @@ def test_a_long_window_is_counted_without_making_its_mask(seq):
     [
         lambda n: torch.ones(n, n, dtype=torch.bool, device="meta").tril(),
         lambda n: torch.full((n, n), -torch.inf, device="meta").triu(1),
-        lambda n: torch.zeros(n, n, device="meta").masked_fill_(torch.ones(n, n, dtype=torch.bool, device="meta").triu_(1), -1e9),
-        lambda n: torch.empty(1, 1, n, n, device="meta") + torch.full((n, n), -torch.inf, device="meta").triu(1),
+        lambda n: torch.zeros(n, n, device="meta").masked_fill_(
+            torch.ones(n, n, dtype=torch.bool, device="meta").triu_(1), -1e9
+        ),
+        lambda n: (
+            torch.empty(1, 1, n, n, device="meta") + torch.full((n, n), -torch.inf, device="meta").triu(1)
+        ),
     ],
 )
 def test_masks_made_on_meta_are_read(mask, seq):
     q = torch.empty(1, 1, seq, 4, device="meta")
-    assert fm.count(lambda: F.scaled_dot_product_attention(q, q, q, mask(seq))).matmul_flops == seq * (seq + 1) // 2 * 16
+    assert (
+        fm.count(lambda: F.scaled_dot_product_attention(q, q, q, mask(seq))).matmul_flops
+        == seq * (seq + 1) // 2 * 16
+    )
 
 
 def test_a_mask_with_no_values_counts_dense_with_a_note():
@@ -138,4 +166,6 @@ def test_real_inputs_reach_a_weightless_model_through_a_closure():
 
 def test_autocast_on_meta_is_noted():
     with torch.autocast("cpu"):
-        assert any("Autocast" in note for note in fm.count(nn.Linear(2, 2, device="meta"), torch.rand(1, 2)).notes)
+        assert any(
+            "Autocast" in note for note in fm.count(nn.Linear(2, 2, device="meta"), torch.rand(1, 2)).notes
+        )

@@ -23,6 +23,11 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def is_in_backward() -> bool:
+    """True also in the callbacks that end a backward pass, when no node is current."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def python_frames() -> Iterator[FrameType]:
     """The caller's Python frames, innermost first."""
     frame: FrameType | None = sys._getframe(1)

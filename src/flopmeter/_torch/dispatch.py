@@ -90,7 +90,9 @@ def schema_of(op: Op) -> Schema:
 
 def _has_kernel(op: Op, key: str) -> bool:
     name = op.name()
-    return bool(torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+    return bool(
+        torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
 
 
 def composite_for(op: Op, tensors: Sequence[torch.Tensor]) -> Callable[..., Any] | None:
@@ -108,8 +110,15 @@ def composite_for(op: Op, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]
         elif tensor.is_quantized:
             backend = f"Quantized{backend}"
         elif tensor.layout != torch.strided:
-            backend = {torch.sparse_coo: "Sparse", torch._mkldnn: "Mkldnn"}.get(tensor.layout, "SparseCsr") + backend  # type: ignore[attr-defined]
-        if backend != "Meta" and hasattr(Key, backend) and _has_kernel(op, backend):
+            backend = {torch.sparse_coo: "Sparse", torch._mkldnn: "Mkldnn"}.get(
+                tensor.layout, "SparseCsr"
+            ) + backend  # type: ignore[attr-defined]
+        # Many composites have a meta kernel, which only matters if real devices have their own too.
+        if (
+            hasattr(Key, backend)
+            and _has_kernel(op, backend)
+            and (backend != "Meta" or _has_kernel(op, "CPU"))
+        ):
             return None
     return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
 

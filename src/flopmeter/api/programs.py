@@ -21,7 +21,11 @@ def module_behind(program: object) -> nn.Module | None:
         if isinstance(program, functools.partial):
             program = program.func
         else:
-            program = getattr(program, "__self__", None) if inspect.ismethod(program) else getattr(program, "__wrapped__", None)
+            program = (
+                getattr(program, "__self__", None)
+                if inspect.ismethod(program)
+                else getattr(program, "__wrapped__", None)
+            )
     return None
 
 
@@ -30,7 +34,9 @@ def captured_by(program: object) -> list[object]:
     function = inspect.unwrap(program) if inspect.isfunction(program) else None
     if not inspect.isfunction(function):
         return []
-    captured = [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
+    captured = [
+        function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__
+    ]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             captured.append(cell.cell_contents)

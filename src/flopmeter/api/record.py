@@ -30,7 +30,9 @@ class Recording:
         if self._recorder is not None:
             return Report(self._recorder.tables(Provenance(mode="recorded")))
         if self._report is None:
-            raise InputError("Nothing has been recorded yet. Use it as: with flopmeter.record() as recording: ...")
+            raise InputError(
+                "Nothing has been recorded yet. Use it as: with flopmeter.record() as recording: ..."
+            )
         return self._report
 
     def __enter__(self) -> Recording:

@@ -20,7 +20,9 @@ def as_shape_error(error: Exception, recorder: Recorder) -> ShapeError | None:
     failure = recorder.hooks.failure
     if failure is None or failure.error_id != id(error) or isinstance(error, FlopmeterError):
         return None
-    if type(error) not in (RuntimeError, ValueError, AssertionError, IndexError) or not _ABOUT_SHAPES.search(str(error)):
+    if type(error) not in (RuntimeError, ValueError, AssertionError, IndexError) or not _ABOUT_SHAPES.search(
+        str(error)
+    ):
         return None
     recorder.index.settle_names()
     module, name = failure.module, failure.where.name

@@ -63,7 +63,9 @@ def math_attention(
     if not recorders or min(query.dim(), key.dim()) < 2:
         return overrides.math_attention(*args, **options)
     if query.is_meta and _fused_is_allowed() and not dispatch.is_transforming():
-        output = weightless_attention(query, key, value, attn_mask, dropout_p, is_causal, options.get("enable_gqa", False))
+        output = weightless_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, options.get("enable_gqa", False)
+        )
         with dispatch.unobserved():
             return output, query.new_empty(0)
     describe = Describer(recorders[-1].contents)
@@ -80,4 +82,6 @@ def math_attention(
 
 def _fused_is_allowed() -> bool:
     switches = torch.backends.cuda
-    return bool(switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled())
+    return bool(
+        switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
+    )

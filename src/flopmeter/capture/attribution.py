@@ -26,7 +26,9 @@ _COMPILED_BACKWARD = (
     "A backward pass ran compiled code, because its forward ran compiled outside the count. "
     "Its fused kernels cannot be seen: count the forward too."
 )
-_EARLIER_FORWARD = "Part of a backward pass belongs to a forward that ran before the count, so it has no module."
+_EARLIER_FORWARD = (
+    "Part of a backward pass belongs to a forward that ran before the count, so it has no module."
+)
 
 
 class Scope(Protocol):
@@ -64,12 +66,21 @@ class Frame:
 
 
 class Attribution:
-    def __init__(self, index: ModuleIndex, note: Callable[[str], None], on_leaf: Callable[[torch.Tensor], None]) -> None:
+    def __init__(
+        self, index: ModuleIndex, note: Callable[[str], None], on_leaf: Callable[[torch.Tensor], None]
+    ) -> None:
         self.sites: dict[tuple[Seen, Phase, Scope | None], Site] = {}
         self._index = index
         self._note = note
         self._on_leaf = on_leaf
-        self.frames = [Frame(self.site_of(index.outside, "forward"), None, autograd.current_node(), self._if_clipping)]
+        self.frames = [
+            Frame(
+                self.site_of(index.outside, "forward"),
+                None,
+                autograd.current_node(),
+                self._if_outside_forward,
+            )
+        ]
         self._claimed = autograd.next_sequence_number()
         self._starts: list[int] = []
         self._makers: list[tuple[Site, Seen | None]] = []
@@ -164,8 +175,10 @@ class Attribution:
         recomputer = maker.module if is_reentrant else checkpoint_caller or maker.module
         return self.site_of(maker.module, "backward", maker.scope), recomputer, is_reentrant
 
-    def _if_clipping(self) -> Site | None:
-        """Clipping gradients belongs to the update, although no optimizer is stepping."""
+    def _if_outside_forward(self) -> Site | None:
+        """What ends a backward pass is backward, and clipping gradients belongs to the update."""
+        if autograd.is_in_backward() and self.frames[0].node is None:
+            return self.site_of(self._index.outside, "backward")
         for _, frame in zip(range(9), autograd.python_frames(), strict=False):
             if frame.f_code.co_filename.endswith(_CLIPPING):
                 return self.site_of(self._index.outside, "optimizer")

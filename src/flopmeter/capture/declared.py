@@ -42,11 +42,15 @@ class Declaration:
     def adjust(self, entry: Entry, charge: Charge, phase: Phase) -> Charge | None:
         return charge if phase == "backward" and self.backward is None else None
 
-    def charge(self, recorder: Recorder, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def charge(
+        self, recorder: Recorder, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
         def entry(cost: CostFunction, name: str) -> Entry:
             rule = Rule(lambda *, args, kwargs: cost(*args, **dict(zip(names, kwargs, strict=True))), "")
             arguments = {"args": args, "kwargs": list(kwargs.values())}
-            return entry_for_named(f"declared::{name}", arguments, list(tensors_in(result)), recorder.contents, rule)
+            return entry_for_named(
+                f"declared::{name}", arguments, list(tensors_in(result)), recorder.contents, rule
+            )
 
         names = list(kwargs)
         recorder.add(entry(self.forward, self.name), recorder.attribution.site_of(site.module, site.phase))
@@ -85,7 +89,9 @@ def declare(forward: CostFunction, backward: CostFunction | None = None) -> Call
             _BY_MODULE[target] = Declaration(name, forward, backward, is_module=True)
             return target
         if not callable(target):
-            raise InputError(f"declare takes a function, a module or a module class, not {type(target).__name__}.")
+            raise InputError(
+                f"declare takes a function, a module or a module class, not {type(target).__name__}."
+            )
         name = getattr(target, "__name__", type(target).__name__)
         return _declared_function(target, Declaration(name, forward, backward, is_module=False))  # type: ignore[return-value]
 
@@ -120,7 +126,12 @@ def is_modules(scope: object) -> bool:
 
 
 def charge_module(
-    recorder: Recorder, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    recorder: Recorder,
+    site: Site,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    result: Any,
 ) -> None:
     assert isinstance(site.scope, Declaration)
     site.scope.charge(recorder, site, (module, *args), kwargs, result)

@@ -107,14 +107,18 @@ def _entry(call: Call, priced: Bill | None, reason: str, tensors: list[torch.Ten
     operands = list(operands_in(list(call.arguments.values()))) or list(operands_in(call.result))
     shapes = tuple(operand.shape for operand in operands[:_MOST_SHAPES])
     has_matmul = any(charge.kind == "matmul" for charge in charges)
-    entry = Entry(label, shapes, charges, notes, missing, has_matmul, any(tensor.is_meta for tensor in tensors))
+    entry = Entry(
+        label, shapes, charges, notes, missing, has_matmul, any(tensor.is_meta for tensor in tensors)
+    )
     if has_matmul and any(tensor.is_cuda for tensor in tensors):
         in_tf32 = tuple(c._replace(precision="tf32") if c[:2] == ("matmul", "fp32") else c for c in charges)
         entry.in_tf32 = replace(entry, charges=in_tf32) if in_tf32 != charges else None
     return entry
 
 
-def _fallback(plan: Plan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Bill | None:
+def _fallback(
+    plan: Plan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> Bill | None:
     formula = dispatch.registered_flop_formula(plan.op)
     if formula is not None:
         with dispatch.without_modes():
@@ -127,7 +131,9 @@ def _fallback(plan: Plan, call: Call, args: tuple[Any, ...], kwargs: dict[str, A
     # It is still one kernel, so it moves its own operands and results, not those of its steps.
     whole = charges_of(Work.movement().estimated(), call)[0]
     arithmetic = [
-        Charge(step.kind, step.precision, "estimated", Cost(*step.cost[:4])) for step in steps if any(step.cost[:4])
+        Charge(step.kind, step.precision, "estimated", Cost(*step.cost[:4]))
+        for step in steps
+        if any(step.cost[:4])
     ]
     first = arithmetic[0]._replace(cost=whole.cost) if arithmetic else whole
     note = f"{plan.label} has no rule, and is estimated from torch's decomposition of it."

@@ -29,14 +29,18 @@ class Bank(NamedTuple):
     chosen: int
 
 
-def find_banks(choices: dict[Choice, int], named: list[tuple[str, nn.Module]], index: ModuleIndex) -> list[Bank]:
+def find_banks(
+    choices: dict[Choice, int], named: list[tuple[str, nn.Module]], index: ModuleIndex
+) -> list[Bank]:
     """`choices` says after how many module calls each was first made. Of two that fit, the later holds."""
     by_name = dict(named)
     banks: dict[str, Bank] = {}
     for (where, options, chosen), time in choices.items():
         block = where.name
         for _ in range(_LEVELS_UP):
-            found = list(_banks_below(block, by_name[block], options, time, index)) if block in by_name else []
+            found = (
+                list(_banks_below(block, by_name[block], options, time, index)) if block in by_name else []
+            )
             for name, seen in found:
                 handed = seen.choices_per_token if seen else None
                 banks[name] = Bank(name, options, handed if handed and handed <= options else chosen)
@@ -70,12 +74,17 @@ def _holds_experts(name: str, module: nn.Module, experts: int) -> bool:
         return True
     # Some models lay their experts' matrices end to end.
     is_named_so = "expert" in type(module).__name__.lower() and bool(shapes)
-    return is_named_so and all(len(shape) == 2 and shape[0] % experts == 0 and shape[0] > experts for shape in shapes)
+    return is_named_so and all(
+        len(shape) == 2 and shape[0] % experts == 0 and shape[0] > experts for shape in shapes
+    )
 
 
-def with_active_shares(parameters: tuple[Parameter, ...], banks: list[Bank], routers: set[str]) -> tuple[Parameter, ...]:
+def with_active_shares(
+    parameters: tuple[Parameter, ...], banks: list[Bank], routers: set[str]
+) -> tuple[Parameter, ...]:
     """Scales each routed parameter by top-k / experts. A bank that routes for itself keeps its router whole."""
     by_module = {bank.module: bank for bank in banks}
+    carried = dict.fromkeys(banks, 0)  # so that rounding each share loses nothing from the total
 
     def scaled(parameter: Parameter) -> Parameter:
         holder = module = parameter.modules[0]
@@ -87,6 +96,7 @@ def with_active_shares(parameters: tuple[Parameter, ...], banks: list[Bank], rou
         is_stacked = holder == module and len(parameter.shape) == 3
         if not is_stacked and any(is_within(router, module) for router in routers):
             return parameter
-        return parameter._replace(active=parameter.elements * bank.chosen // bank.experts)
+        active, carried[bank] = divmod(parameter.elements * bank.chosen + carried[bank], bank.experts)
+        return parameter._replace(active=active)
 
     return tuple(map(scaled, parameters)) if banks else parameters

@@ -16,6 +16,7 @@ from flopmeter.capture.attention import WrittenOutAttention
 from flopmeter.capture.attribution import IGNORED
 from flopmeter.capture.flex import flex_pairs
 from flopmeter.capture.mode import CountingMode, active_recorders, scoped
+from flopmeter.capture.trees import map_tensors, tensors_in
 
 Function = Callable[..., Any]
 
@@ -23,7 +24,11 @@ Function = Callable[..., Any]
 _TRANSPARENT = frozenset(
     {"auto_functionalized", "auto_functionalized_v2", "with_effects", "out_dtype", "foreach_map", "flex_gemm"}
 )
-_CALL_A_SUBGRAPH = {"invoke_subgraph": 2, "invoke_quant": 1, "invoke_quant_packed": 1}  # where the operands start
+_CALL_A_SUBGRAPH = {
+    "invoke_subgraph": 2,
+    "invoke_quant": 1,
+    "invoke_quant_packed": 1,
+}  # where the operands start
 
 
 def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
@@ -34,24 +39,38 @@ def _switch(index: Any, branches: Sequence[Function], operands: Sequence[Any]) -
     return branches[min(max(int(index), 0), len(branches) - 1)](*operands)
 
 
-def _while_loop(condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **_: Any) -> Any:
+def _while_loop(
+    condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **_: Any
+) -> Any:
     while condition(*carried, *extra):
         carried = body(*carried, *extra)
     return tuple(carried)
 
 
-def _scan(combine: Function, carry: Sequence[Any], xs: Sequence[torch.Tensor], extra: Sequence[Any], *_: Any, **__: Any) -> Any:
+def _scan(
+    combine: Function,
+    carry: Sequence[Any],
+    xs: Sequence[torch.Tensor],
+    extra: Sequence[Any],
+    *_: Any,
+    **__: Any,
+) -> Any:
     outputs = []
     for step in zip(*(x.unbind() for x in xs), strict=True):
         results = combine(*carry, *step, *extra)
         results = results if isinstance(results, (list, tuple)) else [results]
         carry = results[: len(carry)]
         outputs.append(results[len(carry) :])
-    return (*carry, *(None if steps[0] is None else torch.stack(steps) for steps in zip(*outputs, strict=True)))
+    return (
+        *carry,
+        *(None if steps[0] is None else torch.stack(steps) for steps in zip(*outputs, strict=True)),
+    )
 
 
 def _map(function: Function, xs: Sequence[torch.Tensor], extra: Sequence[Any], *_: Any, **__: Any) -> Any:
-    return _scan(function, (), xs, extra)
+    results = [function(*step, *extra) for step in zip(*(x.unbind() for x in xs), strict=True)]
+    stacked = (torch.stack(steps) for steps in zip(*map(tensors_in, results), strict=True))
+    return map_tensors(lambda _: next(stacked), results[0])
 
 
 _CONTROL_FLOW: dict[str, Function] = {

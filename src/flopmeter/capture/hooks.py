@@ -65,8 +65,12 @@ class Hooks:
         # A module's forward that runs during backward is being run again.
         phase: Phase = "recompute" if caller.phase in ("backward", "recompute") else "forward"
         declaration = declared.of_module(module)
-        inherited = caller.scope if caller.phase != "backward" and not declared.is_modules(caller.scope) else None
-        frame = self._attribution.open(module, self._attribution.site_of(seen, phase, declaration or inherited))
+        inherited = (
+            caller.scope if caller.phase != "backward" and not declared.is_modules(caller.scope) else None
+        )
+        frame = self._attribution.open(
+            module, self._attribution.site_of(seen, phase, declaration or inherited)
+        )
         if seen.first_call is None:
             self._first_call(seen, module, args, frame)
         self.calls += 1
@@ -77,6 +81,7 @@ class Hooks:
             if isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 and arg.ndim == 2:
                 seen.choices_per_token = arg.size(1) if isinstance(arg.size(1), int) else None
         self._recorder.unseen.module_started(module)
+        self._recorder.look_for_autocast()
         if is_initialising(module):
 
             def while_initialising() -> Site | None:

@@ -14,7 +14,9 @@ def allowed(mask: torch.Tensor, nonzero_masks: bool = False) -> torch.Tensor:
     if nonzero_masks:
         return mask == 0
     # The limit is compared in the mask's own format: bfloat16 rounds -10⁴ to -9984.
-    return mask if mask.dtype == torch.bool else mask > torch.tensor(MASKED_AT_MOST, device="cpu").to(mask.dtype)
+    return (
+        mask if mask.dtype == torch.bool else mask > torch.tensor(MASKED_AT_MOST, device="cpu").to(mask.dtype)
+    )
 
 
 def count_by_rows(

@@ -116,13 +116,19 @@ class CountingMode(dispatch.Mode):
         """DTensor finds its results' shapes by running each new op once more, on stand-ins of global size."""
         if dispatch.is_tracing():
             return True
-        if not dispatch.is_faking() and not all(tensor.is_meta or is_fake(tensor) for tensor in tensors_in(args)):
+        if not dispatch.is_faking() and not all(
+            tensor.is_meta or is_fake(tensor) for tensor in tensors_in(args)
+        ):
             return False
         return any(frame.f_code.co_filename.endswith(_SHARDING_FILES) for frame in autograd.python_frames())
 
     def _run_free(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
-        result = run_symbolic(plan, args, kwargs, recorder.contents) if recorder.symbolic else plan.op(*args, **kwargs)
+        result = (
+            run_symbolic(plan, args, kwargs, recorder.contents)
+            if recorder.symbolic
+            else plan.op(*args, **kwargs)
+        )
         if plan.allocates:
             recorder.unseen.allocated(result)
             recorder.contents.allocated(result)
@@ -140,10 +146,16 @@ class CountingMode(dispatch.Mode):
             result = entry.replay(args)
         else:
             try:
-                result = run_symbolic(plan, args, kwargs, recorder.contents) if recorder.symbolic else plan.op(*args, **kwargs)
+                result = (
+                    run_symbolic(plan, args, kwargs, recorder.contents)
+                    if recorder.symbolic
+                    else plan.op(*args, **kwargs)
+                )
             except RuntimeError as error:
                 if answers.mixes_devices(plan, args, kwargs):
-                    moved = map_tensors(lambda t: t if t.is_meta else recorder.contents.moved(t), (args, kwargs))
+                    moved = map_tensors(
+                        lambda t: t if t.is_meta else recorder.contents.moved(t), (args, kwargs)
+                    )
                     return self._run_and_cost(plan, moved[0], moved[1], site)
                 if not answers.needs_values(plan, args, kwargs, error):
                     raise
@@ -178,7 +190,9 @@ class CountingMode(dispatch.Mode):
             return None
         return key
 
-    def _new_entry(self, plan: Plan, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Entry:
+    def _new_entry(
+        self, plan: Plan, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> Entry:
         entries = self._memory.entries
         if plan.has_dynamic_results and key is not None:
             result_key = self._key(plan, (list(tensors_in(result)),), {})
@@ -195,7 +209,9 @@ class CountingMode(dispatch.Mode):
         entries[key] = entry
         return entry
 
-    def _check_inputs(self, plan: Plan, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site) -> None:
+    def _check_inputs(
+        self, plan: Plan, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> None:
         unseen = self.recorder.unseen
         if not plan.label.startswith("aten.") or site.scope is not None:
             unseen.accept_outputs([args, kwargs])  # collectives and libraries' ops write without declaring it
@@ -227,7 +243,9 @@ def scoped(recorders: list[Recorder], scope: Scope) -> Iterator[None]:
     opener = object()
     for recorder in recorders:
         site = recorder.attribution.current()
-        recorder.attribution.open(opener, recorder.attribution.site_of(site.module, site.phase, site.scope or scope))
+        recorder.attribution.open(
+            opener, recorder.attribution.site_of(site.module, site.phase, site.scope or scope)
+        )
     try:
         yield
     finally:

@@ -77,9 +77,13 @@ class ModuleIndex:
     def settle_names(self) -> tuple[nn.Module | None, list[tuple[str, nn.Module]]]:
         """Names every module. Returns the model, and each module under each of its names."""
         roots = self._outermost_roots()
-        with_weights = [root for root in roots if root.module and next(root.module.parameters(), None) is not None]
+        with_weights = [
+            root for root in roots if root.module is not None and any(True for _ in root.module.parameters())
+        ]
         candidates = [root for root in with_weights or roots if root.caller is self.outside]
-        model = self._model if self._model is not None else candidates[0].module if len(candidates) == 1 else None
+        model = (
+            self._model if self._model is not None else candidates[0].module if len(candidates) == 1 else None
+        )
         named = [] if model is None else list(_walk(model, ""))
         self._assign(named)
         taken = Counter(name for name, _ in named)
@@ -112,7 +116,9 @@ class ModuleIndex:
         modules: dict[str, Module] = {}
         for name, module in named:  # what a wrapper wraps comes later, and takes its place
             seen = self.by_id.get(id(module)) or bare.get(id(module))
-            outputs = seen.outputs if seen and seen.outputs else modules[name].outputs if name in modules else ()
+            outputs = (
+                seen.outputs if seen and seen.outputs else modules[name].outputs if name in modules else ()
+            )
             modules[name] = Module(name, type_name(module), outputs)
         return tuple(modules.values())
 
@@ -130,7 +136,9 @@ def type_name(module: nn.Module) -> str:
     wrapped = next((child for name, child in children_of(module) if not name), None)
     if wrapped is not None:
         return type_name(wrapped)
-    return module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else type(module).__name__
+    return (
+        module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else type(module).__name__
+    )
 
 
 def parameter_table(named: list[tuple[str, nn.Module]]) -> tuple[Parameter, ...]:

@@ -61,11 +61,13 @@ class Recorder:
         self._notes: dict[str, None] = {}
         self._interned: dict[object, Entry] = {}
         self._choices: dict[experts.Choice, int] = {}
-        self._saw_meta = False
+        self._saw_meta = self._saw_autocast = False
         self.contents = Contents(self.note)
         self.unseen = Unseen(self.note)
         self.index = ModuleIndex(model, self.on_found)
-        self.attribution = Attribution(self.index, self.note, guard.protect_gradient if guard else lambda leaf: None)
+        self.attribution = Attribution(
+            self.index, self.note, guard.protect_gradient if guard else lambda leaf: None
+        )
         self.hooks = Hooks(self)
 
     @contextlib.contextmanager
@@ -75,12 +77,15 @@ class Recorder:
             # Sequence numbers are per thread, so backward stays on this one, as it does on a CPU anyway.
             torch.autograd.set_multithreading_enabled(False),
             self.hooks.installed(),
-            self.unseen.watching(lambda: self in active_recorders() and self.attribution.current().scope is None),
+            self.unseen.watching(
+                lambda: self in active_recorders() and self.attribution.current().scope is None
+            ),
             KeepingLiterals(self.contents) if self._weightless else contextlib.nullcontext(),
             SymbolicResizing() if self.symbolic else contextlib.nullcontext(),
             CountingMode(self, run_higher_order),
         ):
             self.is_open = True
+            self.look_for_autocast()
             try:
                 yield
             finally:
@@ -109,12 +114,21 @@ class Recorder:
         self._saw_meta = True
         if self._most_repeats is not None and site.tally.get(entry, 0) > self._most_repeats:
             raise LoopError(entry.op)
-        if entry.has_matmul and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-            self.note(_AUTOCAST_ON_META)
+
+    def look_for_autocast(self) -> None:
+        """Called outside any op, because inside one autocast is always off."""
+        self._saw_autocast = (
+            self._saw_autocast or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        )
 
     def observe_choice(self, site: Site, scores: torch.Tensor, result: Any) -> None:
         indices = result if isinstance(result, torch.Tensor) else result[1]
-        if scores.is_nested or not scores.is_floating_point() or not scores.ndim or indices.dtype != torch.int64:
+        if (
+            scores.is_nested
+            or not scores.is_floating_point()
+            or not scores.ndim
+            or indices.dtype != torch.int64
+        ):
             return
         options, chosen = scores.size(-1), indices.size(-1) if indices.ndim == scores.ndim else 1
         if isinstance(options, int) and isinstance(chosen, int) and chosen < options:
@@ -127,6 +141,8 @@ class Recorder:
         parameters = experts.with_active_shares(parameter_table(named), self.banks, routers)
         missing: dict[str, MissingRule] = {}
         rows = merged(self._rows(missing))
+        if self._saw_meta and self._saw_autocast:
+            self.note(_AUTOCAST_ON_META)
         if not rows:
             self.note(_NOTHING_RAN)
         if any(nn.parameter.is_lazy(tensor) for _, module in named[:1] for tensor in module.parameters()):
@@ -150,7 +166,16 @@ class Recorder:
                         continue
                     kind, precision, status, cost = charge
                     cost = cost.unneeded() if phase == "recompute" else cost
-                    yield Row(entry.op, module, phase, kind, precision, entry.shapes, status, cost if calls == 1 else cost * calls)
+                    yield Row(
+                        entry.op,
+                        module,
+                        phase,
+                        kind,
+                        precision,
+                        entry.shapes,
+                        status,
+                        cost if calls == 1 else cost * calls,
+                    )
                     if entry.missing is not None:
                         missing.setdefault(entry.op, entry.missing)
                     for note in entry.notes:

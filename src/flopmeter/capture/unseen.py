@@ -28,7 +28,12 @@ class Unseen:
     # Memory from `empty` that is used before any op wrote it was filled by something else.
 
     def allocated(self, tensor: Any) -> None:
-        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+        if (
+            type(tensor) is torch.Tensor
+            and tensor.layout == torch.strided
+            and not tensor.is_meta
+            and tensor.numel()
+        ) and tensor.is_floating_point():  # torch's own C++ fills lists of indices directly
             self.unwritten.add(tensor.untyped_storage())
 
     def accept_outputs(self, tensors: object) -> None:
@@ -54,7 +59,9 @@ class Unseen:
 
     def module_started(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            self._note("A TorchScript module shows no children, and on a GPU it hides the ops that it has fused.")
+            self._note(
+                "A TorchScript module shows no children, and on a GPU it hides the ops that it has fused."
+            )
 
     @contextlib.contextmanager
     def watching(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:

@@ -33,7 +33,9 @@ def read_text(path: FilePath) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > _LARGEST:
-        raise InputError(f"{path} is larger than 1 GiB, which no file that flopmeter reads is. Check the path.")
+        raise InputError(
+            f"{path} is larger than 1 GiB, which no file that flopmeter reads is. Check the path."
+        )
     try:
         return data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -48,15 +50,23 @@ def read_json(path: FilePath) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
-        is_cut_off = not text[error.pos :].strip() or error.msg.startswith("Unterminated") or not text.rstrip().endswith("}")
+        is_cut_off = (
+            not text[error.pos :].strip()
+            or error.msg.startswith("Unterminated")
+            or not text.rstrip().endswith("}")
+        )
         if is_cut_off and text.lstrip().startswith("{") and error.msg != "Extra data":
-            raise InputError(f"{path} is not valid JSON: it is cut off at line {error.lineno}. Copy or save it again.") from error
+            raise InputError(
+                f"{path} is not valid JSON: it is cut off at line {error.lineno}. Copy or save it again."
+            ) from error
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{path} is not valid JSON: {error.msg} at {place}. Correct that place.") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or holds a number that is too long.") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path.")
+        raise InputError(
+            f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path."
+        )
     return content
 
 

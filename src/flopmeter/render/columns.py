@@ -15,7 +15,13 @@ def printable(text: str) -> str:
 
 
 def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(printable(text), WIDTH, initial_indent=first, subsequent_indent=rest or " " * len(first), break_on_hyphens=False)
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest or " " * len(first),
+        break_on_hyphens=False,
+    )
 
 
 def columns(header: Sequence[str], rows: Sequence[Sequence[str]], texts: int = 1) -> list[str]:
@@ -28,7 +34,9 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]], texts: int = 1
 
     def line(row: Sequence[str]) -> str:
         fitted = (
-            (cell if len(cell) <= width else cell[: width - 1] + "…").ljust(width) if index < texts else cell.rjust(width)
+            (cell if len(cell) <= width else cell[: width - 1] + "…").ljust(width)
+            if index < texts
+            else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         return _GAP.join(fitted).rstrip()

@@ -18,7 +18,12 @@ Figure = tuple[str, str, str]
 
 def report(tables: Tables, depth: int | None, by: str) -> str:
     breakdown = module_tree(tables, depth) if by == "module" else _grouped(tables, by)
-    sections = [_heading(tables), figure_lines(_figures(tables)), breakdown, _accounting(tables) + notes(tables.notes)]
+    sections = [
+        _heading(tables),
+        figure_lines(_figures(tables)),
+        breakdown,
+        _accounting(tables) + notes(tables.notes),
+    ]
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
@@ -33,7 +38,12 @@ def _heading(tables: Tables) -> list[str]:
         work[row.precision] += row.cost.flops
     main = [name for name, flops in work.most_common() if flops * 100 > sum(work.values())]
     device = "no weights (meta device)" if source.device == "meta" else source.device
-    facts = [source.mode, f"input {', '.join(source.inputs)}" if source.inputs else "", " and ".join(main), device]
+    facts = [
+        source.mode,
+        f"input {', '.join(source.inputs)}" if source.inputs else "",
+        " and ".join(main),
+        device,
+    ]
     lines = wrapped(f"{source.model or 'Program'}: {'; '.join(filter(None, facts))}".rstrip(": "), rest="  ")
     return lines + (wrapped(f"Only {source.selection}") if source.selection else [])
 
@@ -43,21 +53,57 @@ def _figures(tables: Tables) -> list[Figure]:
     bound = "at least " if tables.unknown() else ""
     figures = [
         ("FLOPs", bound + format_amount(totals.flops), "all floating-point arithmetic; a multiply-add is 2"),
-        ("Matmul FLOPs", bound + format_amount(totals.matmul_flops), "the part in matrix products, convolutions and attention"),
+        (
+            "Matmul FLOPs",
+            bound + format_amount(totals.matmul_flops),
+            "the part in matrix products, convolutions and attention",
+        ),
         ("MACs", bound + format_amount(totals.macs), 'matmul FLOPs / 2; what vision papers call "FLOPs"'),
     ]
     if totals.dense_flops != totals.flops:
-        figures.append(("Dense FLOPs", bound + format_amount(totals.dense_flops), "attention masks ignored, as in PaLM and nanoGPT"))
+        figures.append(
+            (
+                "Dense FLOPs",
+                bound + format_amount(totals.dense_flops),
+                "attention masks ignored, as in PaLM and nanoGPT",
+            )
+        )
     if totals.hardware_flops != totals.flops:
-        figures.append(("Hardware FLOPs", bound + format_amount(totals.hardware_flops), "what the kernels execute, recompute included"))
+        figures.append(
+            (
+                "Hardware FLOPs",
+                bound + format_amount(totals.hardware_flops),
+                "what the kernels execute, recompute included",
+            )
+        )
     if totals.other_ops * 100 > totals.flops:
-        figures.append(("Other ops", bound + format_amount(totals.other_ops), "comparisons and integer arithmetic; not FLOPs"))
-    figures.append(("Bytes moved", bound + format_amount(totals.bytes, "B"), "read plus written, op by op, with nothing fused"))
+        figures.append(
+            (
+                "Other ops",
+                bound + format_amount(totals.other_ops),
+                "comparisons and integer arithmetic; not FLOPs",
+            )
+        )
+    figures.append(
+        (
+            "Bytes moved",
+            bound + format_amount(totals.bytes, "B"),
+            "read plus written, op by op, with nothing fused",
+        )
+    )
     trainable = "all" if totals.trainable_params == totals.params else format_count(totals.trainable_params)
     held = f"tied ones once; {trainable} trainable; {format_amount(totals.param_bytes, 'B')}"
-    figures.append(("Parameters", format_count(totals.params), held if totals.params else "in the modules that ran"))
+    figures.append(
+        ("Parameters", format_count(totals.params), held if totals.params else "in the modules that ran")
+    )
     if totals.active_params != totals.params:
-        figures.append(("Active parameters", format_count(totals.active_params), "per token: routed experts × top-k / experts"))
+        figures.append(
+            (
+                "Active parameters",
+                format_count(totals.active_params),
+                "per token: routed experts × top-k / experts",
+            )
+        )
     return figures + _language_figures(tables, bound)
 
 
@@ -65,15 +111,33 @@ def _language_figures(tables: Tables, bound: str) -> list[Figure]:
     extra, totals = tables.figures, tables.totals()
     figures = []
     if extra.get("kv_cache_bytes"):
-        figures.append(("KV cache", format_amount(extra["kv_cache_bytes"], "B"), "keys, values and states held afterwards"))
+        figures.append(
+            (
+                "KV cache",
+                format_amount(extra["kv_cache_bytes"], "B"),
+                "keys, values and states held afterwards",
+            )
+        )
     if tokens := extra.get("tokens"):
-        figures.append(("FLOPs per token", bound + format_amount(totals.flops // tokens), f"over {tokens:,} new token{'s' * (tokens > 1)}"))
+        figures.append(
+            (
+                "FLOPs per token",
+                bound + format_amount(totals.flops // tokens),
+                f"over {tokens:,} new token{'s' * (tokens > 1)}",
+            )
+        )
         factor = 6 if any(row.phase == "backward" for row in tables.rows) else 2
         if totals.active_params:
             ratio = totals.flops / (factor * totals.active_params * tokens)
-            figures.append((f"Ratio to {factor}ND", f"{ratio:.3f}", f"FLOPs / ({factor} × active parameters × tokens)"))
+            figures.append(
+                (f"Ratio to {factor}ND", f"{ratio:.3f}", f"FLOPs / ({factor} × active parameters × tokens)")
+            )
     if "run_flops" in extra and "run_tokens" in extra:
-        days = f"{extra['run_flops'] / 8.64e19:,.4g}" if extra["run_flops"] < 8.64e22 else f"{extra['run_flops'] / 8.64e19:,.0f}"
+        days = (
+            f"{extra['run_flops'] / 8.64e19:,.4g}"
+            if extra["run_flops"] < 8.64e22
+            else f"{extra['run_flops'] / 8.64e19:,.0f}"
+        )
         meaning = f"FLOPs for {format_count(extra['run_tokens'])} tokens; {days} petaFLOP/s-days"
         figures.append(("Whole run", f"{bound}{extra['run_flops']:.3e}", meaning))
     return figures
@@ -82,7 +146,9 @@ def _language_figures(tables: Tables, bound: str) -> list[Figure]:
 def figure_lines(figures: list[Figure]) -> list[str]:
     names, values = (max(len(figure[column]) for figure in figures) for column in (0, 1))
     return [
-        line for name, value, meaning in figures for line in wrapped(meaning, f"  {name:<{names}}  {value:>{values}}   ")
+        line
+        for name, value, meaning in figures
+        for line in wrapped(meaning, f"  {name:<{names}}  {value:>{values}}   ")
     ]
 
 
@@ -94,9 +160,15 @@ def _grouped(tables: Tables, label: str) -> list[str]:
     whole = sum(cost.flops for cost in costs.values())
     lines = [
         [
-            name + (" (unknown)" if label == "op" and any(row.status == "unknown" for row in groups[name]) else ""),
+            name
+            + (
+                " (unknown)" if label == "op" and any(row.status == "unknown" for row in groups[name]) else ""
+            ),
             f"{cost.calls:,}",
-            *(format_amount(amount) if amount else "-" for amount in (cost.flops, cost.hardware_flops, cost.other_ops)),
+            *(
+                format_amount(amount) if amount else "-"
+                for amount in (cost.flops, cost.hardware_flops, cost.other_ops)
+            ),
             format_amount(cost.bytes, "B") if cost.bytes else "-",
             f"{cost.flops / whole:.1%}" if whole else "-",
         ]
@@ -121,11 +193,21 @@ def notes(texts: tuple[str, ...]) -> list[str]:
 def unknown_ops(tables: Tables) -> list[str]:
     unknown = tables.unknown()
     missing = {entry.op: entry for entry in tables.missing}
-    lines = [f"{len(unknown)} op{' is' if len(unknown) == 1 else 's are'} unknown, so the totals are lower bounds:"]
+    lines = [
+        f"{len(unknown)} op{' is' if len(unknown) == 1 else 's are'} unknown, so the totals are lower bounds:"
+    ]
     for op in unknown:
-        modules = list(dict.fromkeys(row.module or "the top level" for row in tables.rows if row.op == op and row.status == "unknown"))
+        modules = list(
+            dict.fromkeys(
+                row.module or "the top level"
+                for row in tables.rows
+                if row.op == op and row.status == "unknown"
+            )
+        )
         places = ", ".join(modules[:3]) + (f" and {len(modules) - 3} more" if modules[3:] else "")
-        lines += wrapped(f"{op}, in {places}: {missing[op].reason if op in missing else 'it has no rule'}.", "  ", "    ")
+        lines += wrapped(
+            f"{op}, in {places}: {missing[op].reason if op in missing else 'it has no rule'}.", "  ", "    "
+        )
     example = next((missing[op] for op in unknown if op in missing and not op.startswith("declared.")), None)
     return lines + (["To count it, add a rule:", "", *_rule_template(example)] if example else [])
 

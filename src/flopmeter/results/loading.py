@@ -15,7 +15,10 @@ from flopmeter.results.report import Report
 
 _READERS: dict[str, tuple[int, Callable[[dict[str, Any]], Any]]] = {
     report_file.FORMAT: (report_file.VERSION, lambda content: Report(report_file.decode_report(content))),
-    formula_file.FORMAT: (formula_file.VERSION, lambda content: Formula(*formula_file.decode_formula(content))),
+    formula_file.FORMAT: (
+        formula_file.VERSION,
+        lambda content: Formula(*formula_file.decode_formula(content)),
+    ),
 }
 
 

@@ -163,12 +163,16 @@ class Report:
         for row in self.rows:
             rows.setdefault(getattr(row, label), []).append(row)
         if label != "module":
-            return {name: self._part(tuple(own), self.parameters, f"{label} {name}") for name, own in rows.items()}
+            return {
+                name: self._part(tuple(own), self.parameters, f"{label} {name}") for name, own in rows.items()
+            }
         parameters: dict[str, list[Parameter]] = {}
         for parameter in self.parameters:  # a tied parameter goes to the first module that holds it
             parameters.setdefault(parameter.modules[0], []).append(parameter)
         return {
-            name: self._part(tuple(rows.get(name, ())), tuple(parameters.get(name, ())), f"module {name}, alone")
+            name: self._part(
+                tuple(rows.get(name, ())), tuple(parameters.get(name, ())), f"module {name}, alone"
+            )
             for name in self._module_names()
             if name in rows or name in parameters
         }
@@ -182,14 +186,20 @@ class Report:
     __iter__ = None  # without this, Python would iterate by indexing with 0, 1, 2
 
     def _module_names(self) -> dict[str, None]:
-        return dict.fromkeys(["", *(module.name for module in self.modules), *(row.module for row in self.rows)])
+        return dict.fromkeys(
+            ["", *(module.name for module in self.modules), *(row.module for row in self.rows)]
+        )
 
     def _precision(self, name: str) -> str:
-        return _checked("precision", precision_name(name), [*PRECISIONS, *{row.precision for row in self.rows}])
+        return _checked(
+            "precision", precision_name(name), [*PRECISIONS, *{row.precision for row in self.rows}]
+        )
 
     def _part(self, rows: tuple[Row, ...], parameters: tuple[Parameter, ...], selection: str) -> Report:
         provenance = replace(self.provenance, selection=selection)
-        return Report(replace(self.tables, rows=rows, parameters=parameters, provenance=provenance, figures={}))
+        return Report(
+            replace(self.tables, rows=rows, parameters=parameters, provenance=provenance, figures={})
+        )
 
     def table(self, depth: int | None = None, by: str = "module") -> str:
         """The printed report, with the module tree cut at `depth`, or grouped by another label."""

@@ -107,12 +107,21 @@ def as_json(content: dict[str, Any]) -> str:
             return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
         return json.dumps(value)
 
-    return "{\n" + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items()) + "\n}\n"
+    return (
+        "{\n"
+        + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items())
+        + "\n}\n"
+    )
 
 
 def encode_report(tables: Tables) -> str:
     rows = [dict(zip(Row._fields[:-1], row, strict=False)) | row.cost._asdict() for row in tables.rows]
-    head = {"format": FORMAT, "version": VERSION, "totals": tables.totals()._asdict(), "unknown": tables.unknown()}
+    head = {
+        "format": FORMAT,
+        "version": VERSION,
+        "totals": tables.totals()._asdict(),
+        "unknown": tables.unknown(),
+    }
     return as_json(head | context_of(tables) | {"rows": rows})
 
 
@@ -120,11 +129,22 @@ def decode_report(content: dict[str, Any]) -> Tables:
     """Raises ValueError, with the place, for content that is not a whole report."""
     saved = msgspec.convert(content, _SavedReport)
     rows = tuple(
-        Row(row.op, row.module, row.phase, row.kind, row.precision, row.shapes, row.status, Cost(*(getattr(row, measure) for measure in Cost._fields)))
+        Row(
+            row.op,
+            row.module,
+            row.phase,
+            row.kind,
+            row.precision,
+            row.shapes,
+            row.status,
+            Cost(*(getattr(row, measure) for measure in Cost._fields)),
+        )
         for row in saved.rows
     )
     tables = saved.tables(rows)
     for name, total in tables.totals()._asdict().items():
         if saved.totals.get(name) != total:
-            raise ValueError(f"its rows add up to {name} = {total}, but its totals say {saved.totals.get(name)}")
+            raise ValueError(
+                f"its rows add up to {name} = {total}, but its totals say {saved.totals.get(name)}"
+            )
     return tables

@@ -85,7 +85,10 @@ def _flash(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
 
     if not _is_given(arguments["cum_seq_q"]):
         return pairs_of(query.size(1), key.size(1), query.size(0))
-    starts, longest = (arguments["cum_seq_q"], arguments["cum_seq_k"]), (arguments["max_q"], arguments["max_k"])
+    starts, longest = (
+        (arguments["cum_seq_q"], arguments["cum_seq_k"]),
+        (arguments["max_q"], arguments["max_k"]),
+    )
     return _over_sequences(starts, longest, arguments.get("seqused_k"), pairs_of)
 
 
@@ -143,11 +146,15 @@ _register(
     _heads_first_flash, "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward"
 )
 _register(
-    _flash, "_flash_attention_forward _flash_attention_forward_no_dropout_inplace", "_flash_attention_backward"
+    _flash,
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace",
+    "_flash_attention_backward",
 )
 _register(_efficient, "_efficient_attention_forward", "_efficient_attention_backward")
 _register(_cudnn, "_cudnn_attention_forward", "_cudnn_attention_backward")
-_register(_varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward")
+_register(
+    _varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward"
+)
 
 
 @ops("higher_order::flex_attention")

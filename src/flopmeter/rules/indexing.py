@@ -90,7 +90,9 @@ def index_put(
             index_shapes.append(index.shape)
     aligned = itertools.zip_longest(*(shape[::-1] for shape in index_shapes), fillvalue=1)
     picks = math.prod(next((size for size in axis if size != 1), 1) for axis in aligned)
-    work = _update(x, picks * untouched_axes * math.prod(sizes), [indices, values], in_place, steps=accumulate)
+    work = _update(
+        x, picks * untouched_axes * math.prod(sizes), [indices, values], in_place, steps=accumulate
+    )
     return work if is_exact else work.estimated()
 
 
@@ -115,7 +117,12 @@ def bag_work(picked: int, result: Operand, mode: int, per_sample_weights: Operan
 
 @ops("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(
-    weight: Operand, indices: Operand, offsets: Operand, mode: int, per_sample_weights: Operand | None, result: Any
+    weight: Operand,
+    indices: Operand,
+    offsets: Operand,
+    mode: int,
+    per_sample_weights: Operand | None,
+    result: Any,
 ) -> Work:
     """The sum, mean or max of each bag's rows, and 1 per picked element for sample weights."""
     picked = indices.numel * weight.size(-1)

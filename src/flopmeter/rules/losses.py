@@ -69,13 +69,13 @@ def multi_margin(self: Operand, p: int, weight: Operand | None) -> Work:
 
 @ops("multilabel_margin_loss_forward multilabel_margin_loss_backward")
 def multilabel_margin(self: Operand, target: Operand) -> Work:
-    """3 for each pair of a sample's target and other classes: subtract, max, sum."""
+    """3 for each pair of a sample's target and other classes: subtract, max, sum. 1 per sample to average."""
     classes, rows = self.size(-1), target.values.tolist()
     if rows is None:
         return Work.reduction(3 * self.rows * (classes * classes // 4)).estimated()
     rows = rows if target.ndim == 2 else [rows if target.ndim else [rows]]
     labels = [row.index(-1) if -1 in row else classes for row in rows]
-    return Work.reduction(3 * sum(count * (classes - count) for count in labels))
+    return Work.reduction(sum(3 * count * (classes - count) + 1 for count in labels))
 
 
 @ops("_ctc_loss _cudnn_ctc_loss miopen_ctc_loss _ctc_loss_backward")
@@ -99,7 +99,9 @@ def connectionist_temporal(
     return Work.reduction(12 * cells if grad is None else 24 * cells + 4 * log_probs.numel).estimated()
 
 
-@ops(within("torch_nn", "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction"))
+@ops(
+    within("torch_nn", "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction")
+)
 def linear_cross_entropy(
     input: Operand,
     linear_weight: Operand,

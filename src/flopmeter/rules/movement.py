@@ -34,6 +34,9 @@ _VIEW_COPIES = """alias as_strided detach diagonal expand permute select slice s
     + " ".join(_PADS)
     + within("quantized", "cat cat_out dropout linear_prepack linear_prepack_fp16 linear_unpack")
     + within("quantized", "linear_unpack_fp16 conv1d_prepack conv2d_prepack conv3d_prepack")
+    + within("quantized", "conv_transpose1d_prepack conv_transpose2d_prepack conv_transpose3d_prepack")
+    + within("quantized", "embedding_bag_prepack embedding_bag_byte_prepack embedding_bag_4bit_prepack")
+    + within("quantized", "make_quantized_cell_params make_quantized_cell_params_dynamic")
     + within("onednn", "qlinear_prepack qconv_prepack linear_prepack_fp16")
 )
 def copy() -> Work:

@@ -40,7 +40,8 @@ _register_linear(
     activation=1,
 )
 _register_linear(
-    within("quantized", "linear_dynamic_fp16 linear_dynamic_fp16_unpacked_weight") + "onednn::linear_dynamic_fp16",
+    within("quantized", "linear_dynamic_fp16 linear_dynamic_fp16_unpacked_weight")
+    + "onednn::linear_dynamic_fp16",
     None,
     activation=0,
 )
@@ -70,7 +71,9 @@ _register_convolution("conv1d conv2d conv3d conv1d_dynamic conv2d_dynamic conv3d
 _register_convolution("conv1d_relu conv2d_relu conv3d_relu conv2d_add", extra=1)
 _register_convolution("conv2d_add_relu", extra=2)
 _register_convolution(
-    " ".join(f"conv_transpose{axes}d{form}" for axes in (1, 2, 3) for form in ("", "_dynamic")), 0, transposed=True
+    " ".join(f"conv_transpose{axes}d{form}" for axes in (1, 2, 3) for form in ("", "_dynamic")),
+    0,
+    transposed=True,
 )
 
 
@@ -128,7 +131,9 @@ def observe_and_fake_quantise(x: Operand) -> Work:
     return Work.elementwise(7 * x.numel) + Work.reduction(2 * x.numel)
 
 
-@ops("_fake_quantize_learnable_per_tensor_affine_backward _fake_quantize_learnable_per_channel_affine_backward")
+@ops(
+    "_fake_quantize_learnable_per_tensor_affine_backward _fake_quantize_learnable_per_channel_affine_backward"
+)
 def learnable_fake_quantise_backward(grad: Operand) -> Work:
     """About 14 per element: quantising again, and three gradients."""
     return Work.elementwise(14 * grad.numel).estimated()

@@ -63,7 +63,11 @@ class Layer:
         projection = self.tokens * self.hidden * self.projected * (1 + of_weights[-1])
         biases = 2 * self.tokens * self._gate_units * (self.has_biases and any(of_weights))
         products = Work.macs(self._gate_units * per_gate_unit + projection)
-        return products + Work.elementwise(self.tokens * self.hidden * self.cell.backward) + Work.reduction(biases)
+        return (
+            products
+            + Work.elementwise(self.tokens * self.hidden * self.cell.backward)
+            + Work.reduction(biases)
+        )
 
 
 def _stack(
@@ -80,7 +84,9 @@ def _stack_forward(stack: Iterator[Layer]) -> Work:
     return sum((layer.forward() for layer in stack), Work())
 
 
-def _stack_backward(stack: list[Layer], layers: int, x: Operand, state: object, weights: Sequence[Operand]) -> Work:
+def _stack_backward(
+    stack: list[Layer], layers: int, x: Operand, state: object, weights: Sequence[Operand]
+) -> Work:
     directions, per_layer = len(stack) // layers, len(weights) // len(stack)
     of_state = first(state).requires_grad
     flows_below = x.requires_grad
@@ -88,7 +94,9 @@ def _stack_backward(stack: list[Layer], layers: int, x: Operand, state: object, 
     for depth in range(layers):
         of_input = flows_below
         for index in range(depth * directions, (depth + 1) * directions):
-            required = [weight.requires_grad for weight in weights[index * per_layer : (index + 1) * per_layer]]
+            required = [
+                weight.requires_grad for weight in weights[index * per_layer : (index + 1) * per_layer]
+            ]
             if of_input or any(required) or any(part.requires_grad for part in operands_in(state)):
                 work += stack[index].backward(of_input, of_state, required)
                 flows_below = True
@@ -96,7 +104,9 @@ def _stack_backward(stack: list[Layer], layers: int, x: Operand, state: object, 
 
 
 @ops("mkldnn_rnn_layer")
-def mkldnn_layer(input: Operand, hx_: Operand, mode: int, hidden_size: int, has_biases: bool, result: Sequence[Operand]) -> Work:
+def mkldnn_layer(
+    input: Operand, hx_: Operand, mode: int, hidden_size: int, has_biases: bool, result: Sequence[Operand]
+) -> Work:
     """2 × gates × hidden × (input + hidden) per token, plus the cell's elementwise steps."""
     layer = Layer(_BY_MODE[mode], input.rows, hx_.rows, input.size(-1), hidden_size, has_biases)
     return layer.forward().moving(written=bytes_of(result[:3]))  # the fourth result is scratch space
@@ -104,11 +114,19 @@ def mkldnn_layer(input: Operand, hx_: Operand, mode: int, hidden_size: int, has_
 
 @ops("mkldnn_rnn_layer_backward")
 def mkldnn_layer_backward(
-    input: Operand, weight1: Operand, weight2: Operand, hx_: Operand, mode: int, hidden_size: int, has_biases: bool
+    input: Operand,
+    weight1: Operand,
+    weight2: Operand,
+    hx_: Operand,
+    mode: int,
+    hidden_size: int,
+    has_biases: bool,
 ) -> Work:
     """The forward products for each required gradient, plus the cell's elementwise steps."""
     layer = Layer(_BY_MODE[mode], input.rows, hx_.rows, input.size(-1), hidden_size, has_biases)
-    return layer.backward(input.requires_grad, hx_.requires_grad, [weight1.requires_grad, weight2.requires_grad])
+    return layer.backward(
+        input.requires_grad, hx_.requires_grad, [weight1.requires_grad, weight2.requires_grad]
+    )
 
 
 @ops("_cudnn_rnn miopen_rnn")
@@ -165,8 +183,13 @@ def _in_int8(layers: list[Layer], x: Operand, state: object, dtype: str | None =
     """Packed weights are opaque, so their bytes come from the layers' sizes."""
     is_half = dtype == "fp16"
     work = _stack_forward(iter(layers))
-    parts = (part._replace(precision="int8") if part.kind == "matmul" and not is_half else part for part in work.parts)
-    return Work(tuple(parts)).moving(read=bytes_of(x, state) + sum(layer.weights for layer in layers) * (1 + is_half))
+    parts = (
+        part._replace(precision="int8") if part.kind == "matmul" and not is_half else part
+        for part in work.parts
+    )
+    return Work(tuple(parts)).moving(
+        read=bytes_of(x, state) + sum(layer.weights for layer in layers) * (1 + is_half)
+    )
 
 
 def _register_quantised(cell: Cell, stacks: str, cells: str) -> None:

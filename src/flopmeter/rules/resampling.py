@@ -9,7 +9,9 @@ from flopmeter.rules.operand import Operand, bytes_of
 from flopmeter.rules.registry import ops
 from flopmeter.rules.work import Work
 
-_NEAREST = [f"{stem}{axes}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)]
+_NEAREST = [
+    f"{stem}{axes}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)
+]
 _TAPS_PER_AXIS = (2, 1, 4)  # grid_sample's modes: linear, nearest, cubic
 
 
@@ -43,7 +45,11 @@ def _register_interpolation(name: str, taps: int) -> None:
 def _register_antialiased(name: str, width: int) -> None:
     def passes(source: Operand, resized: Operand) -> Work:
         """Width, then height. Shrinking widens the filter, so each pass touches its larger side."""
-        planes, (rows, columns), (new_rows, new_columns) = math.prod(source.shape[:2]), source.shape[2:], resized.shape[2:]
+        planes, (rows, columns), (new_rows, new_columns) = (
+            math.prod(source.shape[:2]),
+            source.shape[2:],
+            resized.shape[2:],
+        )
         taps = rows * max(columns, new_columns) + max(rows, new_rows) * new_columns
         return Work.elementwise(2 * width * planes * taps).estimated()
 
@@ -84,7 +90,10 @@ def grid_sample(x: Operand, grid: Operand, result: Operand, interpolation_mode: 
     cudnn_grid_sampler_backward"""
 )
 def grid_sample_backward(
-    grad_output: Operand, grid: Operand, interpolation_mode: int = 0, output_mask: Sequence[bool] = (True, True)
+    grad_output: Operand,
+    grid: Operand,
+    interpolation_mode: int = 0,
+    output_mask: Sequence[bool] = (True, True),
 ) -> Work:
     """Per output: 2t for the input's gradient, and 2t + 1 for each axis of the grid's."""
     taps = _grid_taps(grid, interpolation_mode)

@@ -13,7 +13,16 @@ from flopmeter.core.precision import precision_name
 from flopmeter.core.units import parse_size
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_OTHERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64, torch.complex128)
+_OTHERS = (
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+    torch.complex64,
+    torch.complex128,
+)
 _MOST_ELEMENTS = 1 << 56
 
 
@@ -40,7 +49,9 @@ class InputSpec(NamedTuple):
             # "1,224" is more likely two sizes than one with a thousands separator.
             shape = tuple(parse_size(size) for size in re.split("[x×,]", sizes.strip("()[] ").lower()))
         except InputError:
-            raise InputError(f"{text!r} is not a shape. Write positive sizes like 1x3x224x224, or 1x128:int64.") from None
+            raise InputError(
+                f"{text!r} is not a shape. Write positive sizes like 1x3x224x224, or 1x128:int64."
+            ) from None
         if len(shape) > 32 or math.prod(shape) > _MOST_ELEMENTS:
             raise InputError(f"The input {text} is larger than a tensor can be. Check its sizes.")
         return InputSpec(shape, _dtype_among(dtype.strip(), _FLOATS + _OTHERS) if dtype else None)

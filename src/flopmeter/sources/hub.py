@@ -24,13 +24,17 @@ def hub_workload(name: str, config: Any, request: Request) -> Workload:
     if request.task == "decode":
         request.refuse(f"a {config.model_type} model", task=_FOR_DECODERS)
     dtype = request.dtype or configs.dtype_of(config)
-    model: Any = configs.build_model(_factory(config), config, dtype, request.trust_remote_code, request.device)
+    model: Any = configs.build_model(
+        _factory(config), config, dtype, request.trust_remote_code, request.device
+    )
     configs.keep_every_layer(model)
     specs = _input_specs(model, request)
     inputs = {key: spec.tensor(dtype, request.device) for key, spec in specs.items()}
     for key in inputs:
         if key.endswith("input_ids"):
-            inputs[key] = torch.full(specs[key].shape, 5, device="cpu" if request.device.type == "meta" else request.device)
+            inputs[key] = torch.full(
+                specs[key].shape, 5, device="cpu" if request.device.type == "meta" else request.device
+            )
     return Workload(name, model.train(request.backward), kwargs=inputs)
 
 
@@ -69,13 +73,17 @@ def _input_specs(model: Any, request: Request) -> dict[str, InputSpec]:
     has_token_decoder = getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted
     names += ["decoder_input_ids"] * has_token_decoder
     if len(request.inputs) > len(names):
-        raise InputError(f"{type(model).__name__} takes {' and '.join(names)}. Give --input at most {len(names)} times.")
+        raise InputError(
+            f"{type(model).__name__} takes {' and '.join(names)}. Give --input at most {len(names)} times."
+        )
     given = {
         name: InputSpec(spec.shape, spec.dtype or (torch.int64 if name.endswith("ids") else None))
         for name, spec in zip(names, request.inputs, strict=False)
     }
     batch = request.inputs[0].shape[0] if request.inputs else batch
-    if request.seq and not any(name.endswith("ids") or name == "input_values" for name in names if name not in given):
+    if request.seq and not any(
+        name.endswith("ids") or name == "input_values" for name in names if name not in given
+    ):
         request.refuse(type(model).__name__, seq="Give the shape with --input.")
     return {name: given.get(name) or _usual_input(name, config, batch, request.seq) for name in names}
 
@@ -91,14 +99,29 @@ def _usual_input(name: str, config: Any, batch: int, seq: int | None) -> InputSp
     if name == "pixel_values":
         size = getattr(holder, "image_size", None) or 224
         frames = [holder.num_frames] if getattr(holder, "num_frames", None) else []
-        return InputSpec((batch, *frames, getattr(holder, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)))
+        return InputSpec(
+            (
+                batch,
+                *frames,
+                getattr(holder, "num_channels", 3),
+                *([size] * 2 if isinstance(size, int) else size),
+            )
+        )
     if name == "input_values":
         if hasattr(holder, "num_mel_bins") and hasattr(holder, "max_length"):  # a spectrogram
             return InputSpec((batch, holder.max_length, holder.num_mel_bins))
         return InputSpec((batch, seq or _USUAL_SAMPLES))
-    if name == "input_features" and hasattr(holder, "num_mel_bins") and hasattr(holder, "max_source_positions"):
+    if (
+        name == "input_features"
+        and hasattr(holder, "num_mel_bins")
+        and hasattr(holder, "max_source_positions")
+    ):
         return InputSpec((batch, holder.num_mel_bins, 2 * holder.max_source_positions))
-    for key in ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins") if name == "input_features" else ():
+    for key in (
+        ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
+        if name == "input_features"
+        else ()
+    ):
         if hasattr(holder, key):
             return InputSpec((batch, _USUAL_FRAMES, getattr(holder, key)))
     raise InputError(f"The config does not say what shape {name} has. Give it with --input.")

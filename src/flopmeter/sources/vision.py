@@ -39,7 +39,9 @@ def _built(build: Callable[[], nn.Module], request: Request, device: torch.devic
     return model.to(device=device, dtype=request.dtype).train(request.backward)
 
 
-def _inputs(name: str, request: Request, shapes: list[tuple[int, ...]], device: torch.device) -> tuple[torch.Tensor, ...]:
+def _inputs(
+    name: str, request: Request, shapes: list[tuple[int, ...]], device: torch.device
+) -> tuple[torch.Tensor, ...]:
     request.refuse(name, task=_FOR_TEXT, seq=_FOR_TEXT, tokens=_FOR_TEXT)
     if request.inputs:
         request.refuse(f"{name} with --input", batch="The batch is the shape's first size.")
@@ -58,14 +60,19 @@ def torchvision_workload(name: str, request: Request) -> Workload:
     if family in ("detection", "segmentation"):
         options["weights_backbone"] = None
     if name.endswith(("googlenet", "inception_v3")):
-        options |= {"init_weights": False, "aux_logits": name.endswith("inception_v3")}  # as their weights have them
+        options |= {
+            "init_weights": False,
+            "aux_logits": name.endswith("inception_v3"),
+        }  # as their weights have them
     device = _CPU if family == "detection" and request.device.type == "meta" else request.device
     model = _built(lambda: builder(**options), request, device)
     inputs = _inputs(name, request, _usual_shapes(models.get_model_weights(name), family, model), device)
     if family != "detection":
         return Workload(name, model, inputs)
     images = list(inputs[0])
-    return Workload(name, model, (images, *[[_target(image) for image in images]] * request.backward), notes=(_DETECTION,))
+    return Workload(
+        name, model, (images, *[[_target(image) for image in images]] * request.backward), notes=(_DETECTION,)
+    )
 
 
 def _usual_shapes(weights: Any, family: str, model: Any) -> list[tuple[int, ...]]:
@@ -105,4 +112,6 @@ def timm_workload(name: str, request: Request) -> Workload:
     if tag and name not in (tagged := timm.list_models(f"{architecture}.*", include_tags=True)):
         raise unknown_name("timm model", name, [architecture, *tagged])
     model: Any = _built(lambda: timm.create_model(name, pretrained=False), request, request.device)
-    return Workload(name, model, _inputs(name, request, [tuple(model.pretrained_cfg["input_size"])], request.device))
+    return Workload(
+        name, model, _inputs(name, request, [tuple(model.pretrained_cfg["input_size"])], request.device)
+    )

@@ -32,7 +32,9 @@ class Request:
         """An option that does not apply is an error, and never ignored."""
         for name, remedy in remedies.items():
             if getattr(self, name):
-                raise InputError(f"--{name.removesuffix('s') if name == 'inputs' else name} does not apply to {model}. {remedy}")
+                raise InputError(
+                    f"--{name.removesuffix('s') if name == 'inputs' else name} does not apply to {model}. {remedy}"
+                )
 
 
 @dataclass(frozen=True)

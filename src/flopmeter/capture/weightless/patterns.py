@@ -17,7 +17,9 @@ RowsOf = Callable[[torch.Tensor], torch.Tensor]
 
 _MOST_COUNTED = 1 << 28
 _FAR = 1 << 20  # longer than any window or chunk in use
-_SAMPLED = "A very large attention mask was counted by its pattern, which was checked on a sample of its rows."
+_SAMPLED = (
+    "A very large attention mask was counted by its pattern, which was checked on a sample of its rows."
+)
 
 
 class Pattern(NamedTuple):
@@ -35,7 +37,10 @@ class Pattern(NamedTuple):
         if self.chunk is not None:
             return chunked_pairs(queries, keys, self.chunk)
         own = keys - queries
-        low, high = None if self.behind is None else own - self.behind, None if self.ahead is None else own + self.ahead
+        low, high = (
+            None if self.behind is None else own - self.behind,
+            None if self.ahead is None else own + self.ahead,
+        )
         return band_pairs(queries, keys, low, high)
 
     def rows(self, rows: torch.Tensor, queries: int, keys: int) -> torch.Tensor:
@@ -71,7 +76,10 @@ def find_pattern(rows_of: RowsOf, queries: int, keys: int) -> Pattern | None:
     candidates = [Pattern(ahead, None if first_of_last == 0 else keys - 1 - first_of_last)]
     if first_of_last > own:
         candidates.append(Pattern(chunk=first_of_last - visible(first_of_last - 1 - own)[0]))
-    return next((pattern for pattern in candidates if pattern.chunk != 0 and pattern.fits(rows_of, queries, keys)), None)
+    return next(
+        (pattern for pattern in candidates if pattern.chunk != 0 and pattern.fits(rows_of, queries, keys)),
+        None,
+    )
 
 
 def unmasked_pairs(
@@ -82,7 +90,9 @@ def unmasked_pairs(
     def rows_at(sizes: Sizes) -> RowsOf:
         def rows_of(rows: torch.Tensor) -> torch.Tensor:
             block = allowed(mask.rows(rows, sizes), nonzero_masks)
-            return block & (torch.arange(_at(keys, sizes), device="cpu") <= rows[:, None]) if causal else block
+            return (
+                block & (torch.arange(_at(keys, sizes), device="cpu") <= rows[:, None]) if causal else block
+            )
 
         return rows_of
 

@@ -77,7 +77,10 @@ def _broadcast(shapes: Sequence[torch.Size]) -> list[Any]:
 def laid_out_like(example: torch.Tensor, shape: Sequence[Any], last_is_dense: bool = False) -> torch.Tensor:
     """A new meta tensor whose axes lie in memory in the same order as the example's."""
     sizes, strides, _, dtype = Layout.of(example).at(None)
-    order = sorted(range(len(shape)), key=lambda axis: (last_is_dense and axis == len(shape) - 1, -strides[axis], sizes[axis] == 1))
+    order = sorted(
+        range(len(shape)),
+        key=lambda axis: (last_is_dense and axis == len(shape) - 1, -strides[axis], sizes[axis] == 1),
+    )
     new_strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         new_strides[axis], step = step, step * shape[axis]

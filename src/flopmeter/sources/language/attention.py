@@ -63,7 +63,9 @@ def _mask(batch_size: int, q_length: int, kv_length: int, mask_function: Any, **
     key = options.get("local_size"), _identity(mask_function)
     if key not in observed.patterns:
         far = 3 * (options.get("local_size") or 0) + 5 if options.get("local_size") else _PAST_ANY_WINDOW
-        probes = (_probe(length, mask_function, options.get("use_vmap", False)) for length in (far, kv_length))
+        probes = (
+            _probe(length, mask_function, options.get("use_vmap", False)) for length in (far, kv_length)
+        )
         observed.patterns[key] = next(filter(None, probes), None)
     with ignored():
         mask = torch.empty(batch_size, 1, q_length, kv_length, dtype=torch.bool, device="meta")
@@ -87,7 +89,13 @@ def _probe(length: int, mask_function: Any, use_vmap: bool) -> Pattern | None:
     try:
         with ignored():
             mask = sdpa_mask(
-                1, length, length, mask_function=mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device="meta"
+                1,
+                length,
+                length,
+                mask_function=mask_function,
+                allow_is_causal_skip=False,
+                use_vmap=use_vmap,
+                device="meta",
             )
         return active_recorders()[-1].contents.pattern_of(mask)
     except (RuntimeError, IndexError):
@@ -113,7 +121,16 @@ def _attention(
     pairs = replace(Pairs.in_band(batch * heads, queries, keys), needed=needed, executed=needed, notes=notes)
     size = query.element_size()
     key_bytes = (key.size(1) * d_qk + value.size(1) * value.size(-1)) * size
-    sizes = heads, d_qk, value.size(-1), queries, keys, heads * d_qk * size, key_bytes, heads * (value.size(-1) * size + 4)
+    sizes = (
+        heads,
+        d_qk,
+        value.size(-1),
+        queries,
+        keys,
+        heads * d_qk * size,
+        key_bytes,
+        heads * (value.size(-1) * size + 4),
+    )
     OBSERVED.get().calls.append(AttentionCall(module, pattern, *sizes, is_indexed=indices is not None))
     # A learned bias needs its gradient, so it stays an operand.
     bias = options.get("position_bias")
@@ -121,11 +138,15 @@ def _attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-def _pattern(module: nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> tuple[Pattern, tuple[str, ...]]:
+def _pattern(
+    module: nn.Module, mask: torch.Tensor | None, options: dict[str, Any]
+) -> tuple[Pattern, tuple[str, ...]]:
     known = OBSERVED.get().masks.get(mask.untyped_storage()) if isinstance(mask, torch.Tensor) else None
     if known is not None:
         return known, ()
-    is_causal = options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
+    is_causal = (
+        options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
+    )
     if not is_causal:
         return _BIDIRECTIONAL, ()
     return _CAUSAL, () if mask is None else (_OWN_MASK,)

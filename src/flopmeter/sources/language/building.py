@@ -17,7 +17,9 @@ from flopmeter.sources.language import attention
 from flopmeter.sources.language.tracer import Builder
 
 _TEXT_ONLY = "Only the language model is counted, without any image or audio encoder."
-_QUANTISED = "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
+_QUANTISED = (
+    "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
+)
 
 
 def is_language_model(config: Any) -> bool:
@@ -28,13 +30,18 @@ def is_language_model(config: Any) -> bool:
     architecture = next(iter(config.architectures or ()), "")
     if architecture.endswith("ForCausalLM") or architecture in causal.values():
         return True
-    if getattr(config, "is_encoder_decoder", False) or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    if (
+        getattr(config, "is_encoder_decoder", False)
+        or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    ):
         return False
     is_causal = config.model_type in causal or config.get_text_config().model_type in causal
     return is_causal and (not architecture or architecture.endswith("ForConditionalGeneration"))
 
 
-def builder_for(source: Any, dtype: torch.dtype | str | None, trust_remote_code: bool) -> tuple[Builder, tuple[str, ...]]:
+def builder_for(
+    source: Any, dtype: torch.dtype | str | None, trust_remote_code: bool
+) -> tuple[Builder, tuple[str, ...]]:
     """A function from an attention implementation to a model, and notes on what that model leaves out."""
     transformers = require("transformers")
     attention.register(transformers)
@@ -47,7 +54,9 @@ def builder_for(source: Any, dtype: torch.dtype | str | None, trust_remote_code:
             f"or a transformers model, not {type(source).__name__}."
         )
     config, factory = source, transformers.AutoModelForCausalLM
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and factory.__name__ not in getattr(config, "auto_map", {}):
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and factory.__name__ not in getattr(
+        config, "auto_map", {}
+    ):
         config = source.get_text_config()
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(
@@ -59,7 +68,11 @@ def builder_for(source: Any, dtype: torch.dtype | str | None, trust_remote_code:
 
     def build(implementation: str | None) -> nn.Module:
         model = configs.build_model(
-            factory, config, precision or configs.dtype_of(source), trust_remote_code, attn_implementation=implementation
+            factory,
+            config,
+            precision or configs.dtype_of(source),
+            trust_remote_code,
+            attn_implementation=implementation,
         )
         return _with_grouped_experts(model)
 
@@ -71,11 +84,17 @@ def _copied(source: nn.Module, implementation: str | None, dtype: torch.dtype | 
     try:
         model: Any = weightless_copy(source).model
     except Exception as error:
-        raise InputError(f"The model could not be copied ({summarise(error)}). Pass model.config instead.") from error
+        raise InputError(
+            f"The model could not be copied ({summarise(error)}). Pass model.config instead."
+        ) from error
     if not hasattr(model, "set_attn_implementation") or not hasattr(model, "get_output_embeddings"):
-        raise InputError(f"{type(source).__name__} is not a transformers model. Use flopmeter.count or flopmeter.derive.")
+        raise InputError(
+            f"{type(source).__name__} is not a transformers model. Use flopmeter.count or flopmeter.derive."
+        )
     if model.get_output_embeddings() is None:
-        raise InputError(f"{type(source).__name__} has no language-model head. Pass model.config, or use flopmeter.count.")
+        raise InputError(
+            f"{type(source).__name__} has no language-model head. Pass model.config, or use flopmeter.count."
+        )
     with configs.quietly():
         model.set_attn_implementation(implementation or "eager")
     return _with_grouped_experts(model if dtype is None else model.to(dtype))

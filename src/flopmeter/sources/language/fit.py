@@ -66,10 +66,18 @@ def fit_lengths(trace: Callable[[int], Run], longest: int | None) -> Fit:
         lengths = [(base + chunks) * chunk + rest for chunks, rest in within]
     else:
         lengths = [start, start + 3, start + 8]
-    calls = [sum(row.cost.calls for row in run_at(length).tables.rows) for length in (lengths[0], lengths[-1])]
+    calls = [
+        sum(row.cost.calls for row in run_at(length).tables.rows) for length in (lengths[0], lengths[-1])
+    ]
     loops = calls[1] > calls[0] + len(first.tables.modules) // 8
     # A run that loops over tokens is slow, and has no chunk for a short check to hide in.
-    far = (lengths[-1] + 3 * chunk + chunk // 3) if chunk else 3 * lengths[-1] if loops else max(_FAR_LENGTH, 3 * start)
+    far = (
+        (lengths[-1] + 3 * chunk + chunk // 3)
+        if chunk
+        else 3 * lengths[-1]
+        if loops
+        else max(_FAR_LENGTH, 3 * start)
+    )
     if longest is not None and lengths[-1] < longest and not chunk:
         far = min(far, longest)
     samples = [costs_of(run_at(length)) for length in (*lengths, far)]
@@ -82,13 +90,17 @@ def _chunk_size(run: Run) -> int | None:
     sizes = {
         row.shapes[0][-1]
         for row in run.tables.rows
-        if row.op in ("aten.tril", "aten.triu", "aten.tril_", "aten.triu_") and row.shapes and row.shapes[0][-1] > _FIRST_LENGTH + 1
+        if row.op in ("aten.tril", "aten.triu", "aten.tril_", "aten.triu_")
+        and row.shapes
+        and row.shapes[0][-1] > _FIRST_LENGTH + 1
         if not any(is_within(row.module, module) for module in attention)
     }
     return min(sizes, default=run.stated_chunk)
 
 
-def _solve(samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk: int | None) -> dict[Labels, tuple[Coefficients, ...]]:
+def _solve(
+    samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk: int | None
+) -> dict[Labels, tuple[Coefficients, ...]]:
     """The last sample only checks. A small row that fails becomes an estimate, and a large one an error."""
     width = len(lengths) - 1
     inverse = _inverse([terms_at(length, chunk)[:width] for length in lengths[:-1]])
@@ -98,7 +110,9 @@ def _solve(samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk:
     @functools.cache
     def exact(values: tuple[int, ...]) -> Coefficients | None:
         solved = [sum(weight * value for weight, value in zip(row, values, strict=False)) for row in inverse]
-        if sum(c * term for c, term in zip(solved, far_terms, strict=False)) != values[-1] or any(c != int(c) for c in solved):
+        if sum(c * term for c, term in zip(solved, far_terms, strict=False)) != values[-1] or any(
+            c != int(c) for c in solved
+        ):
             return None
         return (*map(int, solved), *[0] * (len(TERMS) - width))
 
@@ -109,7 +123,9 @@ def _solve(samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk:
     rows = {}
     for labels in dict.fromkeys(labels for sample in samples for labels in sample):
         measures = list(zip(*(sample.get(labels, Cost()) for sample in samples), strict=True))
-        if labels.op in ATTENTION_OPS:  # called directly: its needed pairs are the dense ones under a causal mask
+        if (
+            labels.op in ATTENTION_OPS
+        ):  # called directly: its needed pairs are the dense ones under a causal mask
             measures[0] = measures[2] = measures[1]
         solved = [exact(values) for values in measures]
         if None in solved[:2] and (labels.kind == "matmul" or max(measures[1]) > whole * _NEGLIGIBLE):
@@ -119,10 +135,17 @@ def _solve(samples: Sequence[dict[Labels, Cost]], lengths: Sequence[int], chunk:
             )
         if None in solved[:-1] and labels.status == "counted":
             labels = labels._replace(status="estimated")
-        coefficients = tuple(found or proportional(values) for found, values in zip(solved, measures, strict=True))
+        coefficients = tuple(
+            found or proportional(values) for found, values in zip(solved, measures, strict=True)
+        )
         earlier = rows.get(labels)
-        rows[labels] = coefficients if earlier is None else tuple(
-            tuple(a + b for a, b in zip(mine, theirs, strict=True)) for mine, theirs in zip(earlier, coefficients, strict=True)
+        rows[labels] = (
+            coefficients
+            if earlier is None
+            else tuple(
+                tuple(a + b for a, b in zip(mine, theirs, strict=True))
+                for mine, theirs in zip(earlier, coefficients, strict=True)
+            )
         )
     return rows
 
@@ -138,5 +161,7 @@ def _inverse(matrix: Sequence[Sequence[int]]) -> list[list[Fraction]]:
         rows[column] = [value / rows[column][column] for value in rows[column]]
         for i in range(size):
             if i != column:
-                rows[i] = [value - rows[i][column] * lead for value, lead in zip(rows[i], rows[column], strict=True)]
+                rows[i] = [
+                    value - rows[i][column] * lead for value, lead in zip(rows[i], rows[column], strict=True)
+                ]
     return [row[size:] for row in rows]

@@ -33,7 +33,9 @@ def only_routed_work(tables: Tables, found: list[Bank], tokens: int) -> Tables:
             work[bank_of(row.module, banks)] += row.cost.flops
     # Running them all takes 2 FLOPs per token and weight. Routing takes at most (experts − 1) / experts of that.
     dense = {
-        bank for bank in found if work[bank] * 2 * bank.experts > 2 * tokens * weights[bank] * (2 * bank.experts - 1) > 0
+        bank
+        for bank in found
+        if work[bank] * 2 * bank.experts > 2 * tokens * weights[bank] * (2 * bank.experts - 1) > 0
     }
     if not dense:
         return tables
@@ -42,7 +44,9 @@ def only_routed_work(tables: Tables, found: list[Bank], tokens: int) -> Tables:
         return Cost(*(measure * bank.chosen // bank.experts for measure in cost[:4]), *cost[4:])
 
     rows = tuple(
-        row.costing(routed(row.cost, bank)) if (bank := bank_of(row.module, banks)) is not None and bank in dense else row
+        row.costing(routed(row.cost, bank))
+        if (bank := bank_of(row.module, banks)) is not None and bank in dense
+        else row
         for row in tables.rows
     )
     return replace(tables, rows=rows, notes=(*tables.notes, _ALL_EXPERTS))

@@ -43,14 +43,22 @@ class StepModel:
         self._own_pattern = _CAUSAL if is_causal else Pattern(ahead=None)
         self._patterns: dict[Pattern, int] = {}
         self._banks = {bank.module: bank for bank in fit.sample.banks}
-        self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(lambda: [defaultdict(int) for _ in Cost._fields])
+        self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(
+            lambda: [defaultdict(int) for _ in Cost._fields]
+        )
         paired = {labels.module for labels, costs in fit.rows.items() if _is_per_pair(costs[_DENSE])}
-        self._add_fitted(fit, logit_row or {}, decode, {*paired, *(module for module, _ in fit.sample.attention)})
+        self._add_fitted(
+            fit, logit_row or {}, decode, {*paired, *(module for module, _ in fit.sample.attention)}
+        )
         self._add_attention(fit, caches)
-        self._uses_higher_terms = any(name in terms for row in self._terms.values() for terms in row for name in TERMS[2:])
+        self._uses_higher_terms = any(
+            name in terms for row in self._terms.values() for terms in row for name in TERMS[2:]
+        )
         self._routings = {(bank.experts, bank.chosen) for bank in self._banks.values()}
         is_written_out = any(labels.module in paired and "softmax" in labels.op for labels in fit.rows)
-        self.is_causal = all(pattern.ahead == 0 for pattern in self._patterns) and (is_causal or bool(fit.sample.attention))
+        self.is_causal = all(pattern.ahead == 0 for pattern in self._patterns) and (
+            is_causal or bool(fit.sample.attention)
+        )
         notes = (*fit.sample.tables.notes, *[_WRITTEN_OUT] * (is_written_out and is_causal))
         modules = tuple(module._replace(outputs=()) for module in fit.sample.tables.modules)
         rows = {
@@ -62,10 +70,16 @@ class StepModel:
     def _pattern_number(self, pattern: Pattern) -> int:
         return self._patterns.setdefault(pattern, len(self._patterns))
 
-    def _add_fitted(self, fit: Fit, logit_row: dict[Labels, Cost], decode: Run | None, attention: set[str]) -> None:
+    def _add_fitted(
+        self, fit: Fit, logit_row: dict[Labels, Cost], decode: Run | None, attention: set[str]
+    ) -> None:
         def has_own_decode(module: str) -> bool:
             """Attention's own decode would re-read, or even re-expand, the cache that it happened to have."""
-            return decode is not None and bank_of(module, self._banks) is None and not _is_below_any(module, attention)
+            return (
+                decode is not None
+                and bank_of(module, self._banks) is None
+                and not _is_below_any(module, attention)
+            )
 
         for labels, costs in fit.rows.items():
             for field, coefficients in enumerate(costs):
@@ -104,7 +118,9 @@ class StepModel:
         calls: dict[str, list[AttentionCall]] = defaultdict(list)
         for module, call in fit.sample.attention:
             if (call.queries, call.keys) != (length, length):
-                raise FormulaError(f"{module} attends with {call.queries} queries over {call.keys} keys for {length} tokens")
+                raise FormulaError(
+                    f"{module} attends with {call.queries} queries over {call.keys} keys for {length} tokens"
+                )
             calls[module].append(call)
         for row in fit.sample.tables.rows:
             if row.op in ATTENTION_OPS and row.module in calls:
@@ -136,10 +152,16 @@ class StepModel:
             "all pairs": sum([new * (new + cached) for new, cached in requests]),
         }
         if self._uses_higher_terms:
-            by_term = zip(*(terms_at(new, self._chunk) for new in fresh), strict=True) if fresh else [()] * len(TERMS)
+            by_term = (
+                zip(*(terms_at(new, self._chunk) for new in fresh), strict=True)
+                if fresh
+                else [()] * len(TERMS)
+            )
             values |= dict(zip(TERMS, map(sum, by_term), strict=True))
         for pattern, number in self._patterns.items():
-            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(pattern, requests)
+            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(
+                pattern, requests
+            )
         for experts, chosen in self._routings:
             # Each token misses a given expert with probability 1 − chosen / experts.
             values[f"experts {experts} {chosen}"] = round(experts * (1 - (1 - chosen / experts) ** tokens))
@@ -148,10 +170,18 @@ class StepModel:
 
 def _pairs_and_cached_keys(pattern: Pattern, requests: Iterable[tuple[int, int]]) -> tuple[int, int]:
     if pattern == _CAUSAL:
-        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum([c for _, c in requests])
+        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum(
+            [c for _, c in requests]
+        )
     pairs = keys = 0
     for new, cached in requests:
-        seen = cached % pattern.chunk if pattern.chunk else cached if pattern.behind is None else min(cached, pattern.behind)
+        seen = (
+            cached % pattern.chunk
+            if pattern.chunk
+            else cached
+            if pattern.behind is None
+            else min(cached, pattern.behind)
+        )
         pairs += seen + 1 if new == 1 else pattern.pairs(new, new + cached)
         keys += seen
     return pairs, keys

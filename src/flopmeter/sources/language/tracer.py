@@ -75,7 +75,9 @@ class Tracer:
         return self._with_setup(lambda setup: self._run(setup, batch, seq, None, None, gives_up_on_loops))
 
     def prefill(self, batch: int, seq: int, logit_rows: int = 1, gives_up_on_loops: bool = False) -> Run:
-        return self._with_setup(lambda setup: self._run(setup, batch, seq, logit_rows, None, gives_up_on_loops))
+        return self._with_setup(
+            lambda setup: self._run(setup, batch, seq, logit_rows, None, gives_up_on_loops)
+        )
 
     def decode(self, cache: Any, cached: int) -> Run:
         """One token on the cache that a prefill of `cached` tokens left."""
@@ -83,7 +85,9 @@ class Tracer:
 
     def _with_setup(self, run: Callable[[_Setup], Run]) -> Run:
         errors: list[Exception] = []
-        for setup in _SETUPS if self._setup is None else [self._setup, *_SETUPS[_SETUPS.index(self._setup) + 1 :]]:
+        for setup in (
+            _SETUPS if self._setup is None else [self._setup, *_SETUPS[_SETUPS.index(self._setup) + 1 :]]
+        ):
             try:
                 self._model(setup.attention)
             except FlopmeterError:
@@ -104,7 +108,13 @@ class Tracer:
         ) from errors[0]
 
     def _run(
-        self, setup: _Setup, batch: int, seq: int, logit_rows: int | None, past: tuple[Any, int] | None, gives_up: bool
+        self,
+        setup: _Setup,
+        batch: int,
+        seq: int,
+        logit_rows: int | None,
+        past: tuple[Any, int] | None,
+        gives_up: bool,
     ) -> Run:
         model, is_training = self._model(setup.attention), logit_rows is None
         accepted = inspect.signature(_innermost(model).forward).parameters
@@ -115,7 +125,9 @@ class Tracer:
                 # Token 0 or 1 often pads, which some models look for.
                 inputs: dict[str, Any] = {"input_ids": torch.full((batch, seq), 5, device="meta")}
                 if setup.passes_mask:
-                    inputs["attention_mask"] = torch.ones(batch, seq + (past[1] if past else 0), dtype=torch.int64, device="meta")
+                    inputs["attention_mask"] = torch.ones(
+                        batch, seq + (past[1] if past else 0), dtype=torch.int64, device="meta"
+                    )
                 if setup.passes_mask and "position_ids" in accepted:
                     inputs["position_ids"] = torch.arange(seq, device="meta")[None] + (past[1] if past else 0)
             if is_training and "labels" in accepted:
@@ -132,7 +144,9 @@ class Tracer:
         try:
             with quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 with torch.set_grad_enabled(is_training), _keeping_logit_rows(model, logit_rows):
-                    output = run_once(call, recorder, backward=is_training, loss=_loss if is_training else None)
+                    output = run_once(
+                        call, recorder, backward=is_training, loss=_loss if is_training else None
+                    )
         finally:
             attention.OBSERVED.reset(token)
             model.zero_grad()

@@ -1,0 +1,140 @@
+"""Times flopmeter beside torch's FlopCounterMode, as ratios within one run.
+
+python benchmarks/speed.py
+"""
+
+import resource
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import flopmeter as fm
+
+CONFIGS = Path(__file__).parents[1] / "tests/data/configs"
+LONGEST = 131_072
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def tiny_llama():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=128)
+    )
+
+
+def tiny_mlp():
+    return torch.nn.Sequential(
+        *(layer for _ in range(8) for layer in (torch.nn.Linear(16, 16), torch.nn.ReLU()))
+    )
+
+
+def tiny_step(name, model, loss):
+    """Each counter is set up, runs one step and gives its total, in turn, so that all meet the same noise."""
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    def with_flopmeter():
+        with fm.record(model) as recording:
+            step()
+        return recording.report.flops
+
+    def with_torch():
+        with FlopCounterMode(display=False) as counter:
+            step()
+        return counter.get_total_flops()
+
+    def with_bare_mode():
+        with PassThrough():
+            step()
+
+    runs = {run: [] for run in (with_flopmeter, with_torch, with_bare_mode, step)}
+    for _ in range(100):
+        for run, times in runs.items():
+            times.append(timeit.timeit(run, number=1))
+    ours, torchs, bare, plain = (statistics.median(times) for times in runs.values())
+    print(
+        f"{name} training step: {ours / torchs:.2f} of FlopCounterMode, {ours / bare:.2f} of a bare mode, {ours / plain:.1f} of no mode"
+    )
+
+
+def first_count(counter):
+    """Runs in a process of its own, so that nothing is remembered from an earlier count."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(CONFIGS / "llama-3.1-70b")
+        )
+    ids = torch.zeros(1, 8192, dtype=torch.long, device="meta")
+    start = time.perf_counter()
+    if counter == "flopmeter":
+        fm.count(model, kwargs={"input_ids": ids, "labels": ids}, backward=True).flops  # noqa: B018
+    else:
+        with FlopCounterMode(display=False):
+            model(input_ids=ids, labels=ids).loss.backward()
+    print(time.perf_counter() - start)
+
+
+def peak_memory(name):
+    model = fm.LanguageModel(CONFIGS / name)
+    for task in (model.train, model.prefill, model.decode):
+        task(1, LONGEST)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def in_new_process(function, argument):
+    return float(subprocess.check_output([sys.executable, __file__, function.__name__, argument]))
+
+
+def evaluation():
+    formula = fm.derive(
+        tiny_llama(), lambda batch, seq: (torch.ones(batch, seq, dtype=torch.long),), batch=2, seq=64
+    )
+    model = fm.LanguageModel(CONFIGS / "llama-3.1-8b")
+    requests = [(1, 100 + index) for index in range(255)] + [(512, 0)]
+    calls = {
+        "A formula": lambda: formula(batch=8, seq=4096).matmul_flops,
+        "LanguageModel.step of 2 requests": lambda: model.step(requests[-2:]).matmul_flops,
+        "LanguageModel.step of 256 requests": lambda: model.step(requests).matmul_flops,
+    }
+    for name, call in calls.items():
+        print(f"{name}: {min(timeit.repeat(call, number=200, repeat=5)) / 200 * 1e6:.1f} µs")
+
+
+def main():
+    torch.set_num_threads(1)
+    ids, x = torch.randint(128, (2, 16)), torch.rand(4, 16)
+    tiny_step("Tiny Llama", tiny_llama(), lambda model: model(input_ids=ids, labels=ids).loss)
+    tiny_step("Tiny MLP", tiny_mlp(), lambda model: model(x).sum())
+    ratios = [
+        in_new_process(first_count, "flopmeter") / in_new_process(first_count, "torch") for _ in range(3)
+    ]
+    print(
+        f"Llama-70B training step, weightless, first count: {statistics.median(ratios):.2f} of FlopCounterMode"
+    )
+    evaluation()
+    for folder in sorted(path for path in CONFIGS.iterdir() if path.is_dir()):
+        print(
+            f"{folder.name}, three tasks at {LONGEST:,} tokens: {in_new_process(peak_memory, folder.name) / 1e9:.2f} GB"
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        globals()[sys.argv[1]](sys.argv[2])
+    else:
+        main()
