@@ -61,8 +61,7 @@ def check_formula(model):
         fm.Report(direct.tables).where(kind="matmul"),
     )
     same_pairs = (
-        formula.where(op="scaled_dot_product_attention").flops
-        == run.where(op="scaled_dot_product_attention").flops
+        formula.where(op="scaled_dot_product_attention").flops == run.where(op="scaled_dot_product_attention").flops
     )
     if formula.dense_flops == run.dense_flops and same_pairs:
         return "equal", f"at {length}"

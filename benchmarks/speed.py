@@ -29,15 +29,11 @@ class PassThrough(TorchDispatchMode):
 
 def tiny_llama():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=128)
-    )
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=128))
 
 
 def tiny_mlp():
-    return torch.nn.Sequential(
-        *(layer for _ in range(8) for layer in (torch.nn.Linear(16, 16), torch.nn.ReLU()))
-    )
+    return torch.nn.Sequential(*(layer for _ in range(8) for layer in (torch.nn.Linear(16, 16), torch.nn.ReLU())))
 
 
 def tiny_step(name, model, loss):
@@ -69,7 +65,8 @@ def tiny_step(name, model, loss):
             times.append(timeit.timeit(run, number=1))
     ours, torchs, bare, plain = (statistics.median(times) for times in runs.values())
     print(
-        f"{name} training step: {ours / torchs:.2f} of FlopCounterMode, {ours / bare:.2f} of a bare mode, {ours / plain:.1f} of no mode"
+        f"{name} training step: {ours / torchs:.2f} of FlopCounterMode,",
+        f"{ours / bare:.2f} of a bare mode, {ours / plain:.1f} of no mode",
     )
 
 
@@ -80,9 +77,10 @@ def first_count(counter):
             transformers.AutoConfig.from_pretrained(CONFIGS / "llama-3.1-70b")
         )
     ids = torch.zeros(1, 8192, dtype=torch.long, device="meta")
+    count = fm.count  # both counters are imported before the clock starts
     start = time.perf_counter()
     if counter == "flopmeter":
-        fm.count(model, kwargs={"input_ids": ids, "labels": ids}, backward=True).flops  # noqa: B018
+        assert count(model, kwargs={"input_ids": ids, "labels": ids}, backward=True).flops
     else:
         with FlopCounterMode(display=False):
             model(input_ids=ids, labels=ids).loss.backward()
@@ -101,9 +99,7 @@ def in_new_process(function, argument):
 
 
 def evaluation():
-    formula = fm.derive(
-        tiny_llama(), lambda batch, seq: (torch.ones(batch, seq, dtype=torch.long),), batch=2, seq=64
-    )
+    formula = fm.derive(tiny_llama(), lambda batch, seq: (torch.ones(batch, seq, dtype=torch.long),), batch=2, seq=64)
     model = fm.LanguageModel(CONFIGS / "llama-3.1-8b")
     requests = [(1, 100 + index) for index in range(255)] + [(512, 0)]
     calls = {
@@ -120,12 +116,8 @@ def main():
     ids, x = torch.randint(128, (2, 16)), torch.rand(4, 16)
     tiny_step("Tiny Llama", tiny_llama(), lambda model: model(input_ids=ids, labels=ids).loss)
     tiny_step("Tiny MLP", tiny_mlp(), lambda model: model(x).sum())
-    ratios = [
-        in_new_process(first_count, "flopmeter") / in_new_process(first_count, "torch") for _ in range(3)
-    ]
-    print(
-        f"Llama-70B training step, weightless, first count: {statistics.median(ratios):.2f} of FlopCounterMode"
-    )
+    ratios = [in_new_process(first_count, "flopmeter") / in_new_process(first_count, "torch") for _ in range(3)]
+    print(f"Llama-70B training step, weightless, first count: {statistics.median(ratios):.2f} of FlopCounterMode")
     evaluation()
     for folder in sorted(path for path in CONFIGS.iterdir() if path.is_dir()):
         print(

@@ -54,9 +54,7 @@ def test_a_composite_runs_as_its_parts_unless_the_backend_has_a_kernel():
 def test_decompositions_and_flop_formulas_are_found():
     assert dispatch.decomposition_of(aten.silu.default)(torch.zeros(1)) == 0
     assert (
-        dispatch.registered_flop_formula(aten.mm.default)(
-            torch.rand(2, 3), torch.rand(3, 4), out_val=torch.rand(2, 4)
-        )
+        dispatch.registered_flop_formula(aten.mm.default)(torch.rand(2, 3), torch.rand(3, 4), out_val=torch.rand(2, 4))
         == 48
     )
 
@@ -92,16 +90,14 @@ def test_nodes_are_numbered_in_order_and_current_during_backward():
     ) as log:
         y.backward()
     assert log.seen["aten.cos.default"] == (True, number)
-    assert (
-        log.seen["aten.detach.default"][1] >= 1 << 63
-    )  # the leaf's node, which also must dispatch something
+    assert log.seen["aten.detach.default"][1] >= 1 << 63  # the leaf's node, which also must dispatch something
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recompute_is_told_from_backward(reentrant):
     def probe():
         node = autograd.current_node()
-        return node is not None and autograd.is_recomputing(node, "Checkpoint" in node.name())
+        return node is not None and autograd.is_recomputing("Checkpoint" in type(node).__name__)
 
     regions = []
     y = checkpoint(
@@ -149,9 +145,7 @@ def test_flex_and_scan_helpers():
     indices = (torch.arange(1), torch.arange(1), torch.arange(3), torch.arange(3))
     assert overrides.flex_mask(lambda b, h, q, k: q >= k, indices, ()).sum() == 6
     bias = torch.rand(3, requires_grad=True)
-    assert overrides.flex_score_probe(
-        lambda score, b, h, q, k: score + bias[k], torch.rand(1), ()
-    ).requires_grad
+    assert overrides.flex_score_probe(lambda score, b, h, q, k: score + bias[k], torch.rand(1), ()).requires_grad
     assert overrides.associative_scan(lambda a, b: [a + b], [torch.ones(4)], ())[0].tolist() == [1, 2, 3, 4]
 
 
@@ -163,9 +157,7 @@ def test_layouts_and_packed_weights():
     ]
     for sparse in (torch.eye(3).to_sparse(), torch.eye(3).to_sparse_csr(), torch.eye(3).to_sparse_csc()):
         assert tensors.sparse_parts(sparse)[0].numel() == 3
-    weight, bias = tensors.packed_weight_and_bias(
-        torch.ao.nn.quantized.Linear(4, 3)._packed_params._packed_params
-    )
+    weight, bias = tensors.packed_weight_and_bias(torch.ao.nn.quantized.Linear(4, 3)._packed_params._packed_params)
     assert (weight.shape, bias.shape) == ((3, 4), (3,))
 
 

@@ -63,26 +63,18 @@ def test_formula_equals_a_real_count(name, batch, seq):
 @pytest.mark.parametrize(("name", "window"), [("llama", None), ("mistral", WINDOW)])
 def test_formula_far_out_equals_arithmetic(name, window):
     batch, seq = 64, 131_072
-    forward = (
-        2 * seq * (LAYERS * LAYER_WEIGHTS + WIDTH * VOCAB) + LAYERS * causal_pairs(seq, window) * PAIR_FLOPS
-    )
+    forward = 2 * seq * (LAYERS * LAYER_WEIGHTS + WIDTH * VOCAB) + LAYERS * causal_pairs(seq, window) * PAIR_FLOPS
     assert without_rotary(derived(name)[1](batch=batch, seq=seq)) == 3 * batch * forward
 
 
 @functools.cache
 def derived_vision(name):
     with torch.device("meta"):
-        model = torchvision.models.get_model(
-            name, **{"weights_backbone": None} if "lraspp" in name else {}
-        ).eval()
-    return model, fm.derive(
-        model, lambda height, width: (torch.rand(1, 3, height, width),), height=224, width=224
-    )
+        model = torchvision.models.get_model(name, **{"weights_backbone": None} if "lraspp" in name else {}).eval()
+    return model, fm.derive(model, lambda height, width: (torch.rand(1, 3, height, width),), height=224, width=224)
 
 
-@pytest.mark.parametrize(
-    ("name", "examples"), [("resnet18", 15), ("swin_t", 4), ("lraspp_mobilenet_v3_large", 3)]
-)
+@pytest.mark.parametrize(("name", "examples"), [("resnet18", 15), ("swin_t", 4), ("lraspp_mobilenet_v3_large", 3)])
 def test_formula_equals_a_count_at_odd_image_sizes(name, examples):
     model, formula = derived_vision(name)
 
@@ -100,9 +92,7 @@ def test_formula_equals_a_count_at_odd_image_sizes(name, examples):
 
 def test_it_prints_as_algebra():
     formula = fm.derive(nn.Linear(50, 4), lambda batch, seq: (torch.rand(batch, seq, 50),), batch=2, seq=3)
-    assert "For batch ≥ 2, seq ≥ 2:\n  matmul_flops = 400·batch·seq\n  flops        = 404·batch·seq" in str(
-        formula
-    )
+    assert "For batch ≥ 2, seq ≥ 2:\n  matmul_flops = 400·batch·seq\n  flops        = 404·batch·seq" in str(formula)
     assert "⌊(height + 31)/32⌋" in str(derived_vision("resnet18")[1])
 
 

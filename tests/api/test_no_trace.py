@@ -40,18 +40,14 @@ def process_state():
     module, optimizer = torch.nn.modules.module, torch.optim.Optimizer.__module__
     hooks = [dict(value) for name, value in vars(module).items() if name.startswith("_global_forward")]
     hooks += [
-        dict(value)
-        for name, value in vars(__import__("sys").modules[optimizer]).items()
-        if name.startswith("_global_")
+        dict(value) for name, value in vars(__import__("sys").modules[optimizer]).items() if name.startswith("_global_")
     ]
     return (
         hooks,
         torch._C._len_torch_dispatch_stack(),
         torch._C._len_torch_function_stack(),
         torch._dynamo.eval_frame._stance.stance,
-        torch._C._dispatch_has_kernel_for_dispatch_key(
-            "aten::_scaled_dot_product_attention_math", "AutogradCPU"
-        ),
+        torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_dot_product_attention_math", "AutogradCPU"),
         torch.ops.higher_order.cond.py_kernels.copy(),
         torch.autograd.is_multithreading_enabled(),
         threading.getprofile(),
@@ -69,9 +65,7 @@ def test_state_is_put_back(error, in_closure):
     before, process = copy.deepcopy(model.state_dict()), process_state()
 
     def count():
-        return (
-            fm.count(lambda: model(x).sum().backward()) if in_closure else fm.count(model, x, backward=True)
-        )
+        return fm.count(lambda: model(x).sum().backward()) if in_closure else fm.count(model, x, backward=True)
 
     if error:
         with pytest.raises(type(error)) as raised:

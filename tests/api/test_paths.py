@@ -77,9 +77,7 @@ def test_fused_lstm_backward_equals_the_unrolled_one(input_needs_gradient, froze
         if frozen:
             getattr(model, frozen).requires_grad_(False)
         counts.append(
-            fm.count(
-                model, torch.rand(5, 2, 8, device=device, requires_grad=input_needs_gradient), backward=True
-            )
+            fm.count(model, torch.rand(5, 2, 8, device=device, requires_grad=input_needs_gradient), backward=True)
         )
     assert counts[0].where(op="mkldnn_rnn_layer_backward").flops
     assert counts[0].matmul_flops == counts[1].matmul_flops
@@ -130,18 +128,14 @@ def test_attention_counts_the_pairs_that_its_mask_lets_through(mask, backend, de
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("needs", "products"), [("v", 1), ("q", 2), ("k", 2), ("qk", 3), ("qv", 3), ("qkv", 4)]
-)
+@pytest.mark.parametrize(("needs", "products"), [("v", 1), ("q", 2), ("k", 2), ("qk", 3), ("qv", 3), ("qkv", 4)])
 def test_attention_backward_counts_the_required_gradients(needs, products, backend, device):
     def gradients(inputs):
         output = F.scaled_dot_product_attention(*inputs.values(), is_causal=True)
         torch.autograd.grad(output.sum(), [inputs[name] for name in needs])
 
     for requires in (needs, "qkv"):  # what is frozen, and what `grad` is not asked for, are alike
-        inputs = {
-            name: torch.rand(1, 2, 6, 8, device=device, requires_grad=name in requires) for name in "qkv"
-        }
+        inputs = {name: torch.rand(1, 2, 6, 8, device=device, requires_grad=name in requires) for name in "qkv"}
         with BACKENDS[backend]():
             report = fm.count(gradients, inputs)
         assert report.where(phase="backward").matmul_flops == products * 2 * causal_pairs(6) * 2 * 8

@@ -68,11 +68,7 @@ def test_llama_training_step_module_by_module():
 
     def products(phase):
         own = report.where(phase=phase).by("module")
-        return {
-            name: part.matmul_flops
-            for name, part in own.items()
-            if part.matmul_flops and "rotary" not in name
-        }
+        return {name: part.matmul_flops for name, part in own.items() if part.matmul_flops and "rotary" not in name}
 
     assert products("forward") == forward
     assert products("backward") == {name: 2 * flops for name, flops in forward.items()}
@@ -130,9 +126,7 @@ def test_pretrained_gpt2_generate(pretrained):
 @pytest.mark.hub
 def test_pretrained_whisper_generate(pretrained):
     model = pretrained(transformers.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny")
-    report = fm.count(
-        model.generate, torch.randn(1, 80, 3000), kwargs={"max_new_tokens": 4, "language": "en"}
-    )
+    report = fm.count(model.generate, torch.randn(1, 80, 3000), kwargs={"max_new_tokens": 4, "language": "en"})
     convolutions = 2 * 3 * 384 * (3000 * 80 + 1500 * 384)
     layers = 4 * (2 * 1500 * 12 * 384 * 384 + 1500 * 1500 * 4 * 384)
     assert report["model.encoder"].matmul_flops == convolutions + layers
@@ -152,9 +146,7 @@ def test_pretrained_whisper_generate(pretrained):
 def test_detection_segmentation_and_flow_have_no_unknown_op(name, shape, backward):
     from flopmeter.sources.dtypes import InputSpec
 
-    report = count_named(
-        f"torchvision:{name}", Request((InputSpec(shape),) if shape else (), backward=backward)
-    )
+    report = count_named(f"torchvision:{name}", Request((InputSpec(shape),) if shape else (), backward=backward))
     assert report.matmul_flops and not report.unknown
 
 
@@ -170,9 +162,7 @@ def test_larger_detectors_have_no_unknown_op(build):
         "score_thresh": 0.0,
         "box_detections_per_img": 3,
     }
-    model = torchvision.models.get_model(
-        build, weights_backbone=None, rpn_post_nms_top_n_test=8, **options
-    ).eval()
+    model = torchvision.models.get_model(build, weights_backbone=None, rpn_post_nms_top_n_test=8, **options).eval()
     with torch.no_grad():
         report = fm.count(model, [torch.rand(3, 64, 64)])
     assert report.where(op="torchvision.nms").other_ops and not report.unknown
@@ -197,9 +187,7 @@ def test_dit_matches_the_published_figures(layers, width, heads, patch, macs):
     from diffusers import DiTTransformer2DModel
 
     with torch.device("meta"):
-        model = DiTTransformer2DModel(
-            heads, width // heads, out_channels=8, num_layers=layers, patch_size=patch
-        ).eval()
+        model = DiTTransformer2DModel(heads, width // heads, out_channels=8, num_layers=layers, patch_size=patch).eval()
     step = torch.ones(1, dtype=torch.long)
     report = fm.count(model, torch.rand(1, 4, 32, 32), step, step)
     assert (report.macs, report.unknown) == (macs, [])
@@ -212,9 +200,7 @@ def test_diffusers_unet_and_wav2vec2_train_with_no_unknown_op():
         "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
         "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
     }
-    unet = UNet2DConditionModel(
-        block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, **blocks
-    )
+    unet = UNet2DConditionModel(block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, **blocks)
     denoising = fm.count(unet, torch.rand(1, 4, 8, 8), 3, torch.rand(1, 5, 16), backward=True)
     assert denoising["conv_in"].matmul_flops == 2 * (2 * 8 * 8 * 32 * 4 * 9)
     config = transformers.Wav2Vec2Config(

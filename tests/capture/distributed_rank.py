@@ -44,11 +44,7 @@ def main(rank, folder):
     with fm.record() as recording:
         dist.all_reduce(torch.ones(5))
         dist.all_gather([torch.empty(3), torch.empty(3)], torch.ones(3))
-    print(
-        json.dumps(
-            {op: part.bytes for op, part in recording.report.where(kind="communication").by("op").items()}
-        )
-    )
+    print(json.dumps({op: part.bytes for op, part in recording.report.where(kind="communication").by("op").items()}))
     dist.destroy_process_group()
 
 

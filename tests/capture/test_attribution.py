@@ -106,9 +106,7 @@ def test_a_closure_is_forward_and_clipping_is_optimizer():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     phases = recording.report.by("phase")
     assert (phases["forward"].matmul_flops, phases["backward"].matmul_flops) == (2 * UNIT, 3 * UNIT)
-    assert phases["optimizer"].flops == pytest.approx(
-        (2 + 2 + 1) * 36, abs=8
-    )  # the step, the norm, the scale
+    assert phases["optimizer"].flops == pytest.approx((2 + 2 + 1) * 36, abs=8)  # the step, the norm, the scale
 
 
 def test_work_after_a_failed_step_is_not_the_optimizers():

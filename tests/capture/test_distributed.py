@@ -22,8 +22,7 @@ def ranks(tmp_path_factory):
     command = [sys.executable, str(Path(__file__).with_name("distributed_rank.py"))]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
     processes = [
-        subprocess.Popen([*command, str(rank), str(folder)], env=environment, stdout=subprocess.PIPE)
-        for rank in (0, 1)
+        subprocess.Popen([*command, str(rank), str(folder)], env=environment, stdout=subprocess.PIPE) for rank in (0, 1)
     ]
     try:
         outputs = [process.communicate(timeout=240)[0] for process in processes]

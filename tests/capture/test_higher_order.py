@@ -47,9 +47,7 @@ def test_loops_count_every_turn(mode):
         results = {}
         programs = {
             "while": (
-                lambda: torch.while_loop(
-                    lambda i, h: i < 3, lambda i, h: (i + 1, h @ w), (torch.tensor(0), x)
-                )[1],
+                lambda: torch.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h @ w), (torch.tensor(0), x))[1],
                 3,
             ),
             "scan": (lambda: scan(lambda h, step: (h @ w + step, h.clone()), x, xs)[1], 5),
@@ -139,6 +137,7 @@ def test_scripted_and_exported_programs(convert):
 
 def test_an_exported_cond():
     program = torch.export.export(Either(), (torch.tensor(True), torch.rand(4, 6))).module()
-    assert [
-        fm.count(program, torch.tensor(flag), torch.rand(4, 6)).matmul_flops for flag in (False, True)
-    ] == [UNIT, 2 * UNIT]
+    assert [fm.count(program, torch.tensor(flag), torch.rand(4, 6)).matmul_flops for flag in (False, True)] == [
+        UNIT,
+        2 * UNIT,
+    ]

@@ -121,18 +121,14 @@ def test_a_library_ships_its_rules_through_an_entry_point(tmp_path):
     metadata = tmp_path / "shipped-1.0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: shipped\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text(
-        "[flopmeter.rules]\nshipped = shipped_rules\nbroken = no_such_module\n"
-    )
+    (metadata / "entry_points.txt").write_text("[flopmeter.rules]\nshipped = shipped_rules\nbroken = no_such_module\n")
     program = """
         from flopmeter.rules.operand import Operand
         from flopmeter.rules.registry import REGISTRY
         print(REGISTRY.find("aten::tanh")({}, result=Operand.dense((5,), "fp32", 4)).parts[0].flops, *REGISTRY.faults)
     """
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    output = subprocess.check_output(
-        [sys.executable, "-c", textwrap.dedent(program)], env=environment, text=True
-    )
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], env=environment, text=True)
     assert output.startswith("15 The rules of broken did not load")
 
 
@@ -191,9 +187,7 @@ def test_a_triton_launch_is_noted(unavailable):
     from triton.compiler.compiler import LazyDict
 
     with fm.record() as recording:
-        triton.knobs.runtime.launch_enter_hook(
-            LazyDict({"name": "my_kernel"})
-        )  # what a launch on a GPU calls
+        triton.knobs.runtime.launch_enter_hook(LazyDict({"name": "my_kernel"}))  # what a launch on a GPU calls
     assert any("my_kernel" in note for note in recording.report.notes)
 
 

@@ -101,10 +101,7 @@ def test_precision_is_kept_and_the_kernel_is_noted():
 @pytest.mark.parametrize("seq", [3000, 131_072])
 def test_a_long_window_is_counted_without_making_its_mask(seq):
     report = fm.count(tiny_lm("mistral", "meta", sliding_window=1000), kwargs=tokens(1, seq, "meta"))
-    assert (
-        report.where(op="scaled_dot_product_attention").matmul_flops
-        == LAYERS * causal_pairs(seq, 1000) * PAIR_FLOPS
-    )
+    assert report.where(op="scaled_dot_product_attention").matmul_flops == LAYERS * causal_pairs(seq, 1000) * PAIR_FLOPS
 
 
 @pytest.mark.parametrize("seq", [6, 40_000])
@@ -116,16 +113,13 @@ def test_a_long_window_is_counted_without_making_its_mask(seq):
         lambda n: torch.zeros(n, n, device="meta").masked_fill_(
             torch.ones(n, n, dtype=torch.bool, device="meta").triu_(1), -1e9
         ),
-        lambda n: (
-            torch.empty(1, 1, n, n, device="meta") + torch.full((n, n), -torch.inf, device="meta").triu(1)
-        ),
+        lambda n: torch.empty(1, 1, n, n, device="meta") + torch.full((n, n), -torch.inf, device="meta").triu(1),
     ],
 )
 def test_masks_made_on_meta_are_read(mask, seq):
     q = torch.empty(1, 1, seq, 4, device="meta")
     assert (
-        fm.count(lambda: F.scaled_dot_product_attention(q, q, q, mask(seq))).matmul_flops
-        == seq * (seq + 1) // 2 * 16
+        fm.count(lambda: F.scaled_dot_product_attention(q, q, q, mask(seq))).matmul_flops == seq * (seq + 1) // 2 * 16
     )
 
 
@@ -166,6 +160,4 @@ def test_real_inputs_reach_a_weightless_model_through_a_closure():
 
 def test_autocast_on_meta_is_noted():
     with torch.autocast("cpu"):
-        assert any(
-            "Autocast" in note for note in fm.count(nn.Linear(2, 2, device="meta"), torch.rand(1, 2)).notes
-        )
+        assert any("Autocast" in note for note in fm.count(nn.Linear(2, 2, device="meta"), torch.rand(1, 2)).notes)

@@ -85,9 +85,9 @@ def test_standard_output_holds_only_the_json(script):
 
 
 def test_a_language_model():
-    assert totals(CONFIGS / "mistral-7b-v0.1", "--task", "decode", "--seq", "8k")[
-        "matmul_flops"
-    ] == pytest.approx(16368271360, rel=1e-4)
+    assert totals(CONFIGS / "mistral-7b-v0.1", "--task", "decode", "--seq", "8k")["matmul_flops"] == pytest.approx(
+        16368271360, rel=1e-4
+    )
     text = run(CONFIGS / "llama-3.1-8b/config.json", "--seq", "8_192", "--tokens", "15T").stdout
     assert "training step" in text and "Whole run" in text and "layers.0-31 ×32" in text
 

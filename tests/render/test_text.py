@@ -9,11 +9,7 @@ import flopmeter as fm
 
 
 def test_the_report_says_what_was_counted_and_by_which_convention():
-    text = str(
-        fm.count(
-            nn.Sequential(nn.Linear(50, 4)).eval(), torch.rand(16, 50, requires_grad=True), backward=True
-        )
-    )
+    text = str(fm.count(nn.Sequential(nn.Linear(50, 4)).eval(), torch.rand(16, 50, requires_grad=True), backward=True))
     assert text.startswith("Sequential: eval mode, forward and backward; input 16×50 fp32")
     assert re.search(r"Matmul FLOPs +19\.20 k", text) and re.search(r"MACs +9\.600 k .*vision papers", text)
     assert re.search(r"└ 0 +Linear +16×4 +204 +6\.464 k +12\.86 k +100\.0%", text)

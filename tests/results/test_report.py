@@ -55,34 +55,23 @@ def test_every_grouping_sums_to_the_total_and_meta_agrees(model):
     report = fm.count(model, torch.rand(2, 5, 8, requires_grad=True), backward=True)
     for label in ("module", "op", "phase", "kind", "precision", "status"):
         for measure in MEASURES:
-            assert sum(getattr(part, measure) for part in report.by(label).values()) == getattr(
-                report, measure
-            )
-    assert sum(part.params for part in report.by("module").values()) == sum(
-        p.numel() for p in model.parameters()
-    )
+            assert sum(getattr(part, measure) for part in report.by(label).values()) == getattr(report, measure)
+    assert sum(part.params for part in report.by("module").values()) == sum(p.numel() for p in model.parameters())
     assert report.flops <= min(report.hardware_flops, report.dense_flops)
-    weightless = fm.count(
-        model.to("meta"), torch.rand(2, 5, 8, device="meta", requires_grad=True), backward=True
-    )
+    weightless = fm.count(model.to("meta"), torch.rand(2, 5, 8, device="meta", requires_grad=True), backward=True)
     assert weightless.flops == report.flops
 
 
 @pytest.fixture
 def report():
-    return fm.count(
-        nn.Sequential(*(nn.Linear(6, 6) for _ in range(11)), mlp()), torch.rand(4, 6), backward=True
-    )
+    return fm.count(nn.Sequential(*(nn.Linear(6, 6) for _ in range(11)), mlp()), torch.rand(4, 6), backward=True)
 
 
 def test_filters(report):
     assert report["1"].matmul_flops == 3 * 2 * 4 * 6 * 6  # and not "10" or "11"
     assert report["11"].params == 6 * 10 + 10 + 10 * 3 + 3
     assert (
-        report["11"]
-        .by("module")["11.2"]
-        .where(phase="forward", kind="matmul", op="aten.addmm", precision="fp32")
-        .flops
+        report["11"].by("module")["11.2"].where(phase="forward", kind="matmul", op="aten.addmm", precision="fp32").flops
         == 2 * 4 * 10 * 3
     )
     assert report.where(op=torch.ops.aten.mm.default).rows == report.where(op="mm").rows != ()

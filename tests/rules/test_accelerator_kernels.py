@@ -24,12 +24,8 @@ def meta(*shape):
 
 KERNELS = {
     "flash": lambda q, k, v, causal: aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal),
-    "efficient": lambda q, k, v, causal: aten._scaled_dot_product_efficient_attention(
-        q, k, v, None, True, 0.0, causal
-    ),
-    "cudnn": lambda q, k, v, causal: aten._scaled_dot_product_cudnn_attention(
-        q, k, v, None, True, 0.0, causal
-    ),
+    "efficient": lambda q, k, v, causal: aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal),
+    "cudnn": lambda q, k, v, causal: aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal),
     "raw flash": lambda q, k, v, causal: aten._flash_attention_forward(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, None, 24, 24, 0.0, causal, False
     ),
@@ -68,9 +64,7 @@ def test_attention_kernels(name, causal):
 def test_flash_attention_with_a_window_and_a_cache():
     q, k = meta(1, 4, 3, 16), meta(1, 30, 1, 16)
     report = fm.count(
-        lambda: aten._flash_attention_forward(
-            q, k, k, None, None, 4, 30, 0.0, True, False, window_size_left=7
-        )
+        lambda: aten._flash_attention_forward(q, k, k, None, None, 4, 30, 0.0, True, False, window_size_left=7)
     )
     assert report.matmul_flops == 3 * 4 * 8 * PAIR
 
@@ -83,16 +77,12 @@ def test_packed_sequences_count_their_own_lengths():
     assert fm.count(attend, meta(10, 2, 16)).matmul_flops == 2 * (causal_pairs(3) + causal_pairs(7)) * PAIR
 
 
-@given(
-    st.integers(0, 12), st.integers(0, 12), st.none() | st.integers(-15, 15), st.none() | st.integers(0, 30)
-)
+@given(st.integers(0, 12), st.integers(0, 12), st.none() | st.integers(-15, 15), st.none() | st.integers(0, 30))
 def test_a_band_has_the_pairs_that_a_walk_finds(queries, keys, low, width):
     high = None if width is None else (low or -7) + width
     high = high if low is None or high is None else max(high, low)
     walked = sum(
-        (low is None or j - i >= low) and (high is None or j - i <= high)
-        for i in range(queries)
-        for j in range(keys)
+        (low is None or j - i >= low) and (high is None or j - i <= high) for i in range(queries) for j in range(keys)
     )
     assert band_pairs(queries, keys, low, high) == walked
 
@@ -118,18 +108,13 @@ def test_cudnn_rnn_rules_equal_the_unrolled_layers():
     unrolled = fm.count(nn.GRU(5, 6, 2, bidirectional=True), torch.rand(7, 2, 5), backward=True)
     for name, phase in (("_cudnn_rnn", "forward"), ("_cudnn_rnn_backward", "backward")):
         parts = find_rule(f"aten::{name}")(arguments, result=[]).parts
-        assert (
-            sum(part.flops for part in parts if part.kind == "matmul")
-            == unrolled.where(phase=phase).matmul_flops
-        )
+        assert sum(part.flops for part in parts if part.kind == "matmul") == unrolled.where(phase=phase).matmul_flops
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
 def test_attention_on_a_gpu(backend):
-    inputs = [
-        torch.rand(2, 3, 128, 16, device="cuda", dtype=torch.half, requires_grad=True) for _ in range(3)
-    ]
+    inputs = [torch.rand(2, 3, 128, 16, device="cuda", dtype=torch.half, requires_grad=True) for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, backend)):
         report = fm.count(F.scaled_dot_product_attention, *inputs, kwargs={"is_causal": True}, backward=True)
     assert (report.matmul_flops, report.unknown) == (3 * 2 * 3 * causal_pairs(128) * PAIR, [])
@@ -142,8 +127,7 @@ def test_attention_on_a_gpu(backend):
 )
 def test_a_gpu_gives_the_count_of_a_cpu(build):
     cpu, gpu = (
-        fm.count(build().to(device), torch.rand(7, 2, 5, device=device), backward=True)
-        for device in ("cpu", "cuda")
+        fm.count(build().to(device), torch.rand(7, 2, 5, device=device), backward=True) for device in ("cpu", "cuda")
     )
     assert {name: part.matmul_flops for name, part in gpu.by("module").items()} == {
         name: part.matmul_flops for name, part in cpu.by("module").items()

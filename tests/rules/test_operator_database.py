@@ -50,9 +50,10 @@ class NewValues(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         before = self.values([args, kwargs])
         result = func(*args, **(kwargs or {}))
-        if not any(part in str(func) for part in ("empty", "resize", "as_strided")) and self.values(
-            result
-        ) - before - {0, 1}:
+        if not any(part in str(func) for part in ("empty", "resize", "as_strided")) and self.values(result) - before - {
+            0,
+            1,
+        }:
             self.computing.add(f"{func.namespace}.{func.overloadpacket.__name__}")
         return result
 
@@ -61,28 +62,16 @@ class NewValues(TorchDispatchMode):
         plain = (t for t in tensors_in(tree) if t.layout == torch.strided or t.is_sparse)
         dense = (t.to_dense() if t.is_sparse else t for t in plain)
         dense = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in dense)
-        return {
-            abs(value)
-            for t in dense
-            if t.is_floating_point()
-            for value in t.flatten().tolist()
-            if value == value
-        }
+        return {abs(value) for t in dense if t.is_floating_point() for value in t.flatten().tolist() if value == value}
 
 
 def forward_and_backward(info, sample):
     outputs = [
-        output
-        for output in tensors_in(info.op(sample.input, *sample.args, **sample.kwargs))
-        if output.requires_grad
+        output for output in tensors_in(info.op(sample.input, *sample.args, **sample.kwargs)) if output.requires_grad
     ]
-    leaves = [
-        tensor for tensor in tensors_in([sample.input, sample.args, sample.kwargs]) if tensor.requires_grad
-    ]
+    leaves = [tensor for tensor in tensors_in([sample.input, sample.args, sample.kwargs]) if tensor.requires_grad]
     if outputs and leaves:
-        torch.autograd.grad(
-            outputs, leaves, [torch.ones_like(output) for output in outputs], allow_unused=True
-        )
+        torch.autograd.grad(outputs, leaves, [torch.ones_like(output) for output in outputs], allow_unused=True)
 
 
 @pytest.fixture(scope="module")
@@ -108,23 +97,15 @@ def test_no_op_is_unknown(survey):
     assert len({row.op for report in reports.values() for row in report.rows}) > 480
     assert {key: report.tables.missing for key, report in reports.items() if report.unknown} == {}
     assert not [
-        note
-        for report in reports.values()
-        for note in report.notes
-        if "decomposition" in note or "Triton" in note
+        note for report in reports.values() for note in report.notes if "decomposition" in note or "Triton" in note
     ]
-    assert all(
-        row.cost.flops <= row.cost.hardware_flops for report in reports.values() for row in report.rows
-    )
+    assert all(row.cost.flops <= row.cost.hardware_flops for report in reports.values() for row in report.rows)
 
 
 def test_no_op_that_computes_is_free(survey):
     reports, computing = survey
     charged = {
-        row.op
-        for report in reports.values()
-        for row in report.rows
-        if row.cost.hardware_flops or row.cost.other_ops
+        row.op for report in reports.values() for row in report.rows if row.cost.hardware_flops or row.cost.other_ops
     }
     assert len(computing) > 200
     assert {op for op in computing - charged if not any(part in op for part in MAKES_VALUES)} == set()
@@ -147,9 +128,7 @@ def test_every_rule_can_bind_its_ops_arguments():
         if torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CompositeImplicitAutograd"):
             continue
         for position, parameter in enumerate(inspect.signature(rule.function).parameters.values()):
-            is_named = (
-                parameter.name in (*names, "result", "in_place") or parameter.default is not parameter.empty
-            )
+            is_named = parameter.name in (*names, "result", "in_place") or parameter.default is not parameter.empty
             is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             # Only tensors go by position. An option with another name would be bound to the wrong thing.
             is_tensor = (

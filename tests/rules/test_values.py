@@ -163,10 +163,7 @@ BACKWARDS = {
 @pytest.mark.parametrize("name", BACKWARDS)
 def test_backward_flops_per_element(name):
     function, steps = BACKWARDS[name]
-    assert (
-        fm.count(function, r(4, 8, requires_grad=True), backward=True).where(phase="backward").flops
-        == steps * 32
-    )
+    assert fm.count(function, r(4, 8, requires_grad=True), backward=True).where(phase="backward").flops == steps * 32
 
 
 def ragged(layout, *tail):
@@ -235,9 +232,7 @@ def test_multiply_adds(name, mode):
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 def test_a_ragged_batch_trains_at_its_real_lengths(layout):
     x = ragged(layout, 8).requires_grad_()
-    report = fm.count(
-        nn.Linear(8, 4), x, backward=True, loss=lambda y: torch.nested.to_padded_tensor(y, 0).sum()
-    )
+    report = fm.count(nn.Linear(8, 4), x, backward=True, loss=lambda y: torch.nested.to_padded_tensor(y, 0).sum())
     assert (report.macs, report.unknown) == (3 * 10 * 8 * 4, [])
 
 
@@ -271,9 +266,7 @@ WRITTEN_OUT = {
     ),
     "layer norm": (
         lambda x: F.layer_norm(x, (512,), OTHER[0], OTHER[1]),
-        lambda x: (
-            (d := x - x.mean(1, True)) * (d.square().mean(1, True) + 1e-5).rsqrt() * OTHER[0] + OTHER[1]
-        ),
+        lambda x: (d := x - x.mean(1, True)) * (d.square().mean(1, True) + 1e-5).rsqrt() * OTHER[0] + OTHER[1],
     ),
     "gelu": (F.gelu, lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))),
     "gelu tanh": (

@@ -50,9 +50,7 @@ def test_figures_of_llama_8b():
     assert model.kv_cache_bytes(2, 8192) == 2 * 8192 * 32 * 2 * 1024 * 2
     assert model.weight_bytes == 2 * 8_030_261_248
     run = model.train(1, 8192, tokens="15T")
-    assert run.figures["run_flops"] == pytest.approx(
-        15e12 * 51_471_187_968, rel=0.01
-    )  # published, for the products
+    assert run.figures["run_flops"] == pytest.approx(15e12 * 51_471_187_968, rel=0.01)  # published, for the products
     assert "Ratio to 6ND" in str(run)
     # A decode step reads the weights but for the embedding table, and the cache.
     assert model.decode(1, 8192).bytes == pytest.approx(
@@ -68,9 +66,7 @@ def test_gpt2_matches_nanogpt():
 @pytest.mark.parametrize(("heads", "h", "layers"), [(24, 2304, 24), (160, 25600, 128)])
 def test_megatrons_formula_without_recompute(heads, h, layers):
     s, vocabulary = 2048, 51200
-    config = transformers.GPT2Config(
-        vocab_size=vocabulary, n_positions=s, n_embd=h, n_layer=layers, n_head=heads
-    )
+    config = transformers.GPT2Config(vocab_size=vocabulary, n_positions=s, n_embd=h, n_layer=layers, n_head=heads)
     expected = 72 * s * layers * h**2 + 12 * s**2 * layers * h + 6 * s * h * vocabulary
     assert fm.LanguageModel(config).train(1, s).where(kind="matmul").dense_flops == expected
 
@@ -81,9 +77,7 @@ NEW = sum(new for new, _ in REQUESTS)
 
 def step_pairs(window=None, chunk=None):
     positions = (position for new, cached in REQUESTS for position in range(cached, cached + new))
-    return sum(
-        position % chunk + 1 if chunk else min(position + 1, window or position + 1) for position in positions
-    )
+    return sum(position % chunk + 1 if chunk else min(position + 1, window or position + 1) for position in positions)
 
 
 LATENT = {
@@ -95,9 +89,7 @@ LATENT = {
     "head_dim": 4,
     "num_key_value_heads": 4,
 }
-LATENT_WEIGHTS = (
-    WIDTH * 12 + 12 * 4 * 10 + WIDTH * (10 + 4) + 10 * 4 * (6 + 8) + 4 * 8 * WIDTH + 3 * WIDTH * MLP
-)
+LATENT_WEIGHTS = WIDTH * 12 + 12 * 4 * 10 + WIDTH * (10 + 4) + 10 * 4 * (6 + 8) + 4 * 8 * WIDTH + 3 * WIDTH * MLP
 ARCHITECTURES = {  # the config, one layer's weights that a token meets, and the attention of both layers
     "grouped queries": (("llama", {}), LAYER_WEIGHTS, 2 * step_pairs() * PAIR_FLOPS),
     "window": (("mistral", {"sliding_window": 100}), LAYER_WEIGHTS, 2 * step_pairs(100) * PAIR_FLOPS),
@@ -132,14 +124,10 @@ def test_a_ragged_step_counts_what_the_architecture_needs(name):
     expected = 2 * NEW * LAYERS * weights + attention
     assert without_rotary(model.step(REQUESTS)) == expected + len(REQUESTS) * 2 * WIDTH * VOCAB
     assert without_rotary(model.step(REQUESTS, logit_rows=9)) == expected + 9 * 2 * WIDTH * VOCAB
-    assert model.step(REQUESTS).matmul_flops == sum(
-        model.step([request]).matmul_flops for request in REQUESTS
-    )
+    assert model.step(REQUESTS).matmul_flops == sum(model.step([request]).matmul_flops for request in REQUESTS)
     assert model.step([(777, 0)]).matmul_flops == model.prefill(1, 777).matmul_flops
     assert model.step([(1, 776)] * 3).flops == model.decode(3, 777).flops
-    assert without_rotary(model.train(2, 777)) == 3 * 2 * without_rotary(
-        model.step([(777, 0)], logit_rows=777)
-    )
+    assert without_rotary(model.train(2, 777)) == 3 * 2 * without_rotary(model.step([(777, 0)], logit_rows=777))
     report = model.step(REQUESTS)
     assert report.totals == report.tables.totals()
 
@@ -147,9 +135,9 @@ def test_a_ragged_step_counts_what_the_architecture_needs(name):
 def test_indexed_attention_counts_the_keys_that_it_picks():
     config = tiny_config("deepseek_v32", **LATENT, index_topk=30, index_n_heads=2, index_head_dim=8)
     report = fm.LanguageModel(config).prefill(1, 5000)
-    assert report.where(op="scaled_dot_product_attention").matmul_flops == LAYERS * causal_pairs(
-        5000, 30
-    ) * 4 * 2 * (10 + 8)
+    assert report.where(op="scaled_dot_product_attention").matmul_flops == LAYERS * causal_pairs(5000, 30) * 4 * 2 * (
+        10 + 8
+    )
 
 
 RECURRENT = {
@@ -183,16 +171,11 @@ def test_recurrent_layers_count_as_the_reference_code_runs_them(name):
 def test_the_cache_follows_windows_and_latents():
     windowed = fm.LanguageModel(tiny_config("gemma2", sliding_window=100, dtype="bfloat16"))
     assert windowed.kv_cache_bytes(3, 1000) == 3 * (100 + 1000) * 2 * KV_HEADS * HEAD * 2
-    assert (
-        fm.LanguageModel(tiny_config("deepseek_v3", **LATENT)).kv_cache_bytes(1, 50)
-        == LAYERS * 50 * (10 + 4) * 4
-    )
+    assert fm.LanguageModel(tiny_config("deepseek_v3", **LATENT)).kv_cache_bytes(1, 50) == LAYERS * 50 * (10 + 4) * 4
 
 
 def test_a_step_reads_only_the_experts_that_it_is_expected_to_hit():
-    model = fm.LanguageModel(
-        tiny_config("mixtral", num_local_experts=16, intermediate_size=512, hidden_size=512)
-    )
+    model = fm.LanguageModel(tiny_config("mixtral", num_local_experts=16, intermediate_size=512, hidden_size=512))
     expert_bytes = 4 * 3 * 512 * 512
     for requests, hit in ((1, 2), (8, round(16 * (1 - (14 / 16) ** 8)))):
         products = model.step([(1, 5)] * requests)["model.layers.0.mlp.experts"].where(kind="matmul")
@@ -224,9 +207,7 @@ def test_a_hub_id(unavailable):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(encoding, tmp_path):
     (tmp_path / "config.json").write_text(tiny_config().to_json_string(), encoding=encoding, newline="\r\n")
-    assert (
-        fm.LanguageModel(tmp_path).params == LAYERS * (LAYER_WEIGHTS + 2 * WIDTH) + WIDTH + 2 * VOCAB * WIDTH
-    )
+    assert fm.LanguageModel(tmp_path).params == LAYERS * (LAYER_WEIGHTS + 2 * WIDTH) + WIDTH + 2 * VOCAB * WIDTH
 
 
 @pytest.mark.parametrize(
@@ -264,13 +245,10 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
         fm.LanguageModel(tmp_path)
     assert not (tmp_path / "ran").exists()
     trusted = fm.LanguageModel(tmp_path, trust_remote_code=True)
-    assert (
-        without_rotary(trusted.decode(1, 9))
-        == LAYERS * (2 * LAYER_WEIGHTS + 9 * PAIR_FLOPS) + 2 * WIDTH * VOCAB
-    )
+    assert without_rotary(trusted.decode(1, 9)) == LAYERS * (2 * LAYER_WEIGHTS + 9 * PAIR_FLOPS) + 2 * WIDTH * VOCAB
 
 
 @pytest.mark.parametrize("requests", [[(0, 5)], [(3, -1)], [3], [(1.5, 2)]])
 def test_bad_requests_are_refused(requests):
-    with pytest.raises(fm.InputError, match="new|cached"):
+    with pytest.raises(fm.InputError, match=r"new|cached"):
         fm.LanguageModel(tiny_config()).step(requests)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -11,16 +12,13 @@ import torch
 
 Node = Any
 
-next_sequence_number = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_sequence_number = torch._C._autograd._get_sequence_nr
+# Nodes are numbered as their thread makes them. One that accumulates into a leaf has the largest number.
+sequence_number = operator.methodcaller("_sequence_nr")
 current_node = torch._C._current_autograd_node
-_top_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 _CHECKPOINT = "torch.utils.checkpoint"
-
-
-def sequence_number(node: Node) -> int:
-    """Nodes are numbered as their thread makes them. One that accumulates into a leaf has the largest."""
-    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def is_in_backward() -> bool:
@@ -36,20 +34,48 @@ def python_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+class Caller:
+    """A function that is running now, which can be asked about later and cheaply."""
+
+    def __init__(self, levels_up: int) -> None:
+        self._code = sys._getframe(levels_up + 1).f_code
+        self._depth = 1
+
+    def is_running(self) -> bool:
+        try:
+            if sys._getframe(self._depth).f_code is self._code:  # where it was the last time
+                return True
+        except ValueError:
+            pass
+        frames = enumerate(python_frames())
+        self._depth = next((depth - 1 for depth, frame in frames if frame.f_code is self._code), 0)
+        return self._depth > 0
+
+
+def called_from(file_name: str, within: int) -> bool:
+    """Whether one of the nearest Python frames runs code of this file."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and within:
+        if frame.f_code.co_filename.endswith(file_name):
+            return True
+        frame, within = frame.f_back, within - 1
+    return False
+
+
 def checkpoint_region() -> object | None:
     """Something that identifies the non-reentrant checkpoint whose function is running, if one is."""
-    hooks = _top_saved_tensor_hooks(False)
+    hooks = saved_tensor_hooks(False)
     return hooks[0] if hooks is not None and getattr(hooks[0], "__module__", "") == _CHECKPOINT else None
 
 
-def is_recomputing(node: Node, is_reentrant_checkpoint: bool) -> bool:
+def is_recomputing(is_reentrant_checkpoint: bool) -> bool:
     """Whether a checkpoint is running its function again. Grad mode cannot tell: `create_graph` has it on."""
     if is_reentrant_checkpoint:
         # The engine also sums this node's results while it is current, and that is backward work.
         for frame in python_frames():
             if frame.f_code.co_name in ("backward", "_engine_run_backward"):
                 return frame.f_code.co_name == "backward"
-    if _top_saved_tensor_hooks(False) is None:
+    if saved_tensor_hooks(False) is None:
         return False
     return any(
         frame.f_code.co_name == "recompute_fn" and frame.f_globals.get("__name__") == _CHECKPOINT

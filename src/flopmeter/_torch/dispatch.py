@@ -13,11 +13,16 @@ from torch.utils import _python_dispatch
 Op = Any
 Key = torch._C.DispatchKey
 
+_LAYOUT_KEYS = {"torch.sparse_coo": "Sparse", "torch._mkldnn": "Mkldnn"}
+
 modes_below = torch._C._len_torch_dispatch_stack
 
 
 class Mode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        pass  # the base class's state serves only the flags that `__enter__` leaves alone
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -44,9 +49,14 @@ def active_modes() -> list[object]:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Runs flopmeter's own ops on plain tensors, unseen by any mode and by autograd."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        with torch._C._DisableAutocast(), torch.no_grad():
-            yield
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:
@@ -71,6 +81,11 @@ class Schema:
         return {name: given[name] if name in given else self.defaults.get(name) for name in self.arguments}
 
 
+def runner_of(op: Op) -> Callable[..., Any]:
+    """Calls the op without the Python frame around it, where that frame does nothing else."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
 def schema_of(op: Op) -> Schema:
     schema = op._schema
     written = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
@@ -90,9 +105,7 @@ def schema_of(op: Op) -> Schema:
 
 def _has_kernel(op: Op, key: str) -> bool:
     name = op.name()
-    return bool(
-        torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
+    return bool(torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def composite_for(op: Op, tensors: Sequence[torch.Tensor]) -> Callable[..., Any] | None:
@@ -110,15 +123,9 @@ def composite_for(op: Op, tensors: Sequence[torch.Tensor]) -> Callable[..., Any]
         elif tensor.is_quantized:
             backend = f"Quantized{backend}"
         elif tensor.layout != torch.strided:
-            backend = {torch.sparse_coo: "Sparse", torch._mkldnn: "Mkldnn"}.get(
-                tensor.layout, "SparseCsr"
-            ) + backend  # type: ignore[attr-defined]
+            backend = _LAYOUT_KEYS.get(str(tensor.layout), "SparseCsr") + backend
         # Many composites have a meta kernel, which only matters if real devices have their own too.
-        if (
-            hasattr(Key, backend)
-            and _has_kernel(op, backend)
-            and (backend != "Meta" or _has_kernel(op, "CPU"))
-        ):
+        if hasattr(Key, backend) and _has_kernel(op, backend) and (backend != "Meta" or _has_kernel(op, "CPU")):
             return None
     return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
 

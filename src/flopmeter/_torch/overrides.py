@@ -14,7 +14,13 @@ Kernel = Callable[..., Any]
 Key = torch._C.DispatchKey
 
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
-_AUTOGRAD_KEYS = ("CPU", "CUDA", "Meta", "XPU", "MPS", "NestedTensor")
+
+
+@functools.cache
+def _backends() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    extra = () if accelerator is None else (torch._C._dispatch_key_for_device(accelerator.type),)
+    return "CPU", "Meta", "NestedTensor", *extra
 
 
 def math_attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -27,7 +33,7 @@ def math_attention(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tenso
 def math_attention_through(kernel: Kernel) -> Iterator[None]:
     """The math backend is a composite, so a mode would see its products and never its mask."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for backend in _AUTOGRAD_KEYS:
+        for backend in _backends():
             library.impl(MATH_ATTENTION, kernel, f"Autograd{backend}")
         yield
 

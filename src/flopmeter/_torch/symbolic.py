@@ -18,7 +18,7 @@ import torch
 
 
 def symbolic_int(size: Any) -> Any:
-    return size if isinstance(size, int) else torch.SymInt(IntNode(size))
+    return size if isinstance(size, int) else torch.SymInt(IntNode(size))  # type: ignore[arg-type]
 
 
 def symbolic_kernels() -> contextlib.AbstractContextManager[Any]:
@@ -92,9 +92,7 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[IntNode, IntNo
 
 def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], BoolNode]:
     """The comparison is made, and so becomes a condition, only if something reads its answer."""
-    return lambda left, right: BoolNode(
-        function(left.hint, right.hint), lambda: function(left.exact(), right.exact())
-    )
+    return lambda left, right: BoolNode(function(left.hint, right.hint), lambda: function(left.exact(), right.exact()))
 
 
 class _Number(_Node):
@@ -165,14 +163,10 @@ class IntNode(_Number):
     def is_contiguous(self, sizes: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
         return _is_dense(sizes, strides, range(len(sizes))[::-1])
 
-    def is_channels_last_contiguous_2d(
-        self, sizes: Sequence[IntNode], strides: Sequence[IntNode]
-    ) -> BoolNode:
+    def is_channels_last_contiguous_2d(self, sizes: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
         return _is_dense(sizes, strides, (1, 3, 2, 0))
 
-    def is_channels_last_contiguous_3d(
-        self, sizes: Sequence[IntNode], strides: Sequence[IntNode]
-    ) -> BoolNode:
+    def is_channels_last_contiguous_3d(self, sizes: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
         return _is_dense(sizes, strides, (1, 4, 3, 2, 0))
 
     def is_non_overlapping_and_dense(self, sizes: Sequence[IntNode], strides: Sequence[IntNode]) -> BoolNode:
@@ -207,25 +201,17 @@ def _is_dense(sizes: Sequence[IntNode], strides: Sequence[IntNode], fastest_firs
 class FloatNode(_Number):
     """A size times a fraction stays exact, so that `ceil(n / 8)` does. Anything else fixes its sizes if read."""
 
-    def __init__(
-        self, hint: float, exact: Callable[[], float], scaled: tuple[Any, Fraction] | None = None
-    ) -> None:
+    def __init__(self, hint: float, exact: Callable[[], float], scaled: tuple[Any, Fraction] | None = None) -> None:
         self.hint = hint
         self.exact = exact
         self._scaled = scaled
 
-    def _combined(
-        self, other: FloatNode, function: Callable[[Any, Any], Any], scaled: Any = None
-    ) -> FloatNode:
-        return FloatNode(
-            function(self.hint, other.hint), lambda: function(self.exact(), other.exact()), scaled
-        )
+    def _combined(self, other: FloatNode, function: Callable[[Any, Any], Any], scaled: Any = None) -> FloatNode:
+        return FloatNode(function(self.hint, other.hint), lambda: function(self.exact(), other.exact()), scaled)
 
     def mul(self, other: FloatNode) -> FloatNode:
         mine, theirs = self._scaled, other._scaled
-        return self._combined(
-            other, operator.mul, mine and theirs and (mine[0] * theirs[0], mine[1] * theirs[1])
-        )
+        return self._combined(other, operator.mul, mine and theirs and (mine[0] * theirs[0], mine[1] * theirs[1]))
 
     def float_truediv(self, other: FloatNode) -> FloatNode:
         mine, theirs = self._scaled, other._scaled
@@ -289,9 +275,7 @@ class BoolNode(_Node):
     def guard_bool(self, *place: Any) -> bool:
         return self.exact()
 
-    bool_ = expect_true = guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = (
-        guard_bool
-    )
+    bool_ = expect_true = guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = guard_bool
 
     def maybe_as_bool(self) -> None:
         return None

@@ -42,6 +42,8 @@ def packed_weight_and_bias(packed: Any) -> tuple[torch.Tensor, torch.Tensor | No
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Every child under each of its names. What a wrapper wraps has the empty name."""
+    if not module._modules:
+        return []
     is_parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
     return [
         ("" if name in _WRAPPED or (is_parallel and name == "module") else name, child)

@@ -50,11 +50,7 @@ def count(
     if unexpected:
         name = next(iter(unexpected))
         nearest = difflib.get_close_matches(name, _OPTIONS, n=1, cutoff=0.75)
-        advice = (
-            f"Did you mean {nearest[0]}?"
-            if nearest
-            else f"Pass the model's keywords as kwargs={{{name!r}: ...}}."
-        )
+        advice = f"Did you mean {nearest[0]}?" if nearest else f"Pass the model's keywords as kwargs={{{name!r}: ...}}."
         raise TypeError(f"count() has no option {name!r}. {advice}")
     check_options(fn, kwargs, backward, loss)
     model, nearby = module_behind(fn), [*captured_by(fn), *args, kwargs]
@@ -64,15 +60,11 @@ def count(
     _protect(guard, nearby)
     recorder = Recorder(model, guard=guard, weightless=weightless)
     if target is not None:
-        recorder.note(
-            f"target={target!r} does not change this count: one flash attention kernel stands for all."
-        )
+        recorder.note(f"target={target!r} does not change this count: one flash attention kernel stands for all.")
 
     def call() -> Any:
         with ignored():
-            call_args, call_kwargs = prepare_inputs(
-                fn, args, dict(kwargs or {}), recorder.contents, moves_inputs
-            )
+            call_args, call_kwargs = prepare_inputs(fn, args, dict(kwargs or {}), recorder.contents, moves_inputs)
         return fn(*call_args, **call_kwargs)
 
     run_once(call, recorder, backward, loss)
@@ -81,7 +73,7 @@ def count(
         mode=describe_mode(model, backward),
         inputs=describe_inputs(args, kwargs or {}),
     )
-    report = Report(recorder.tables(provenance))
+    report = recorder.report(provenance)
     if strict:
         report.require_complete()
     return report
@@ -94,15 +86,11 @@ def check_options(fn: object, kwargs: object, backward: bool, loss: Loss | None)
             "Write count(model, x), not count(model(x))."
         )
     if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(
-            f"kwargs must be a dict of the model's keyword arguments, not {type(kwargs).__name__}."
-        )
+        raise InputError(f"kwargs must be a dict of the model's keyword arguments, not {type(kwargs).__name__}.")
     if loss is not None and not backward:
         raise InputError("loss is where a backward pass starts. Pass backward=True with it.")
     if loss is not None and not callable(loss):
-        raise InputError(
-            "loss must be a function of the model's output, such as lambda output: output.mean()."
-        )
+        raise InputError("loss must be a function of the model's output, such as lambda output: output.mean().")
 
 
 def _protect(guard: StateGuard, nearby: list[object]) -> None:

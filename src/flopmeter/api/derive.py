@@ -57,9 +57,7 @@ def derive(
             "make_inputs must be a function from sizes to inputs, such as lambda batch: (torch.empty(batch, 8),)."
         )
     if not sizes:
-        raise InputError(
-            "Name at least one size, with a value to start from: derive(model, make_inputs, batch=2)."
-        )
+        raise InputError("Name at least one size, with a value to start from: derive(model, make_inputs, batch=2).")
     start = {name: whole_size(name, size) for name, size in sizes.items()}
     deriver = _Deriver(model, make_inputs, backward, loss)
     formula = Formula(list(start), [deriver.piece(start)], deriver.piece)
@@ -101,17 +99,13 @@ class _Deriver:
         tables = SymbolicTables(_polynomial_rows(symbolic.rows, region.fixed()), replace(plain, rows=()))
         notes = dict.fromkeys(plain.notes)
         for point, expected in itertools.chain([(sizes, plain)], self._checks(region, sizes)):
-            rows = tables.rows_at(dict(point))
+            rows = tables.rows_at(dict(point.items()))
             if _work(rows) != _work(expected.rows):
                 return _single_point(sizes, plain, f"a symbolic run disagreed with a plain count at {point}")
             if replace(plain, rows=rows).totals()[:7] != expected.totals()[:7]:
                 notes[_INEXACT_BYTES] = None
-        modules = tuple(
-            module._replace(outputs=()) for module in plain.modules
-        )  # they held at these sizes only
-        return Piece(
-            region, SymbolicTables(tables.rows, replace(plain, rows=(), modules=modules, notes=tuple(notes)))
-        )
+        modules = tuple(module._replace(outputs=()) for module in plain.modules)  # they held at these sizes only
+        return Piece(region, SymbolicTables(tables.rows, replace(plain, rows=(), modules=modules, notes=tuple(notes))))
 
     def _count(self, sizes: Mapping[str, Any], is_symbolic: bool = False) -> Tables:
         model = module_behind(self._fn)
@@ -132,9 +126,7 @@ class _Deriver:
         """Plain counts elsewhere in the region: one near, and one far out, past any window or chunk."""
         for stretches in ((2, 1), (97, 11, 3)):
             for point in filter(None, (_point_in(region, sizes, stretch) for stretch in stretches)):
-                with contextlib.suppress(
-                    Exception
-                ):  # the model may refuse these sizes for reasons of its own
+                with contextlib.suppress(Exception):  # the model may refuse these sizes for reasons of its own
                     counted = self._count(point)
                     break
             else:
@@ -151,7 +143,7 @@ def _point_in(region: Region, sizes: Sizes, stretch: int) -> Sizes | None:
         top = wanted if high is None else min(wanted, high)
         upward = range(top, (top + 4096 if high is None else high) + 1)
         for candidate in itertools.chain(upward, range(top, max(top - 4096, low - 1), -1)):
-            if candidate != size and region.contains({**point, name: candidate}):
+            if candidate != size and region.contains(dict([*point.items(), (name, candidate)])):
                 point[name] = candidate
                 break
     return None if point == sizes else point
@@ -163,9 +155,7 @@ def _polynomial_rows(rows: Iterable[Row], fixed: Sizes) -> dict[Labels, Costs]:
         costs = tuple(polynomial_of(measure) for measure in row.cost)
         costs = tuple(cost.substitute(fixed) for cost in costs) if fixed else costs
         earlier = merged.get(Labels.of(row))
-        merged[Labels.of(row)] = (
-            costs if earlier is None else tuple(a + b for a, b in zip(earlier, costs, strict=True))
-        )
+        merged[Labels.of(row)] = costs if earlier is None else tuple(a + b for a, b in zip(earlier, costs, strict=True))
     return merged
 
 

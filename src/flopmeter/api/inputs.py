@@ -47,9 +47,7 @@ def prepare_inputs(
                 result = contents.moved(tensor)
                 if tensor.requires_grad:
                     with torch.enable_grad():
-                        result = (
-                            result.requires_grad_() if tensor.is_leaf else result.requires_grad_().clone()
-                        )
+                        result = result.requires_grad_() if tensor.is_leaf else result.requires_grad_().clone()
             prepared[id(tensor)] = result
         return prepared[id(tensor)]
 
@@ -79,9 +77,7 @@ def _assume_usual_values(named: dict[str, Any], contents: Contents) -> None:
         if not isinstance(value, torch.Tensor) or not value.is_meta:
             continue
         if name.endswith("attention_mask") and value.ndim == 2:
-            contents.assume(
-                value, _ones, f"{name} has no values on the meta device, and was taken to hold no padding."
-            )
+            contents.assume(value, _ones, f"{name} has no values on the meta device, and was taken to hold no padding.")
         elif name.endswith(("position_ids", "cache_position")) and value.ndim:
             contents.assume(
                 value, _positions, f"{name} has no values on the meta device, and was taken to count from 0."

@@ -34,9 +34,7 @@ def captured_by(program: object) -> list[object]:
     function = inspect.unwrap(program) if inspect.isfunction(program) else None
     if not inspect.isfunction(function):
         return []
-    captured = [
-        function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__
-    ]
+    captured = [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             captured.append(cell.cell_contents)

@@ -28,11 +28,9 @@ class Recording:
     def report(self) -> Report:
         """What the block did. Inside the block, what it has done so far."""
         if self._recorder is not None:
-            return Report(self._recorder.tables(Provenance(mode="recorded")))
+            return self._recorder.report(Provenance(mode="recorded"))
         if self._report is None:
-            raise InputError(
-                "Nothing has been recorded yet. Use it as: with flopmeter.record() as recording: ..."
-            )
+            raise InputError("Nothing has been recorded yet. Use it as: with flopmeter.record() as recording: ...")
         return self._report
 
     def __enter__(self) -> Recording:

@@ -24,9 +24,7 @@ def ignored() -> contextlib.AbstractContextManager[None]:
     return scoped(active_recorders(), IGNORED)
 
 
-def run_once(
-    call: Callable[[], Any], recorder: Recorder, backward: bool = False, loss: Loss | None = None
-) -> Any:
+def run_once(call: Callable[[], Any], recorder: Recorder, backward: bool = False, loss: Loss | None = None) -> Any:
     """Returns the call's output. The recorder's guard, if it has one, puts back what the call changed."""
     guard = recorder.guard
     with (

@@ -82,6 +82,4 @@ def math_attention(
 
 def _fused_is_allowed() -> bool:
     switches = torch.backends.cuda
-    return bool(
-        switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
-    )
+    return bool(switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled())

@@ -19,6 +19,10 @@ from flopmeter.capture.modules import ModuleIndex, Seen
 from flopmeter.core.rows import Phase
 from flopmeter.rules.pricing import Charge
 
+# Every op calls these.
+_current_node, _next_number = autograd.current_node, autograd.next_sequence_number
+_is_grad_enabled = torch.is_grad_enabled
+
 _LONGEST_TIMELINE = 1 << 18
 _LEAF = 1 << 63  # the nodes that accumulate into leaves are numbered past this
 _CLIPPING = "clip_grad.py"
@@ -26,9 +30,7 @@ _COMPILED_BACKWARD = (
     "A backward pass ran compiled code, because its forward ran compiled outside the count. "
     "Its fused kernels cannot be seen: count the forward too."
 )
-_EARLIER_FORWARD = (
-    "Part of a backward pass belongs to a forward that ran before the count, so it has no module."
-)
+_EARLIER_FORWARD = "Part of a backward pass belongs to a forward that ran before the count, so it has no module."
 
 
 class Scope(Protocol):
@@ -97,22 +99,24 @@ class Attribution:
     def current(self) -> Site:
         """The site of whatever runs now. It also takes the autograd nodes made since the last call."""
         top = self.frames[-1]
-        node = autograd.current_node()
-        if node is not top.node:
-            site = self._in_backward(node, top) if node is not None else top.site
+        node = _current_node()
+        if node is not top.node and node is not None:
+            site = self._in_backward(node, top)
         elif top.redirect is not None:
             site = top.redirect() or self.frames[-1].site
         else:
             site = top.site
-        number = autograd.next_sequence_number()
-        if number != self._claimed:
+        if _is_grad_enabled() and (number := _next_number()) != self._claimed:
             self._claim(number, site)
         return site
 
-    def open(self, opener: object, site: Site) -> Frame:
-        """Call `current` first, so that earlier nodes stay with the caller."""
-        self._checkpoint_caller(self.frames[-1].site.module)
-        frame = Frame(site, opener, autograd.current_node())
+    def open(self, opener: object, caller: Site, site: Site) -> Frame:
+        """`caller` is the current site, with which the nodes made so far stay."""
+        if (number := _next_number()) != self._claimed:
+            self._claim(number, caller)
+        if self._region is not None or autograd.saved_tensor_hooks(False):
+            self._checkpoint_caller(caller.module)
+        frame = Frame(site, opener, _current_node())
         self.frames.append(frame)
         return frame
 
@@ -121,7 +125,7 @@ class Attribution:
         for depth in range(len(self.frames) - 1, 0, -1):
             frame = self.frames[depth]
             if frame.opener is opener:
-                number = autograd.next_sequence_number()
+                number = _next_number()
                 if number != self._claimed:
                     self._claim(number, frame.site)
                 del self.frames[depth:]
@@ -138,7 +142,8 @@ class Attribution:
         return self._region and self._region[1]
 
     def _claim(self, number: int, site: Site) -> None:
-        maker = site, self._checkpoint_caller(site.module)
+        is_plain = self._region is None and not autograd.saved_tensor_hooks(False)
+        maker = site, None if is_plain else self._checkpoint_caller(site.module)
         if not self._makers or self._makers[-1] != maker:
             self._starts.append(self._claimed)
             self._makers.append(maker)
@@ -148,20 +153,20 @@ class Attribution:
 
     def _in_backward(self, node: Any, top: Frame) -> Site:
         number = autograd.sequence_number(node)
-        if number >= _LEAF and hasattr(node, "variable"):
-            self._on_leaf(node.variable)
-            return self.site_of(self._index.holder_of(node.variable), "backward")
+        if number >= _LEAF and (leaf := getattr(node, "variable", None)) is not None:
+            self._on_leaf(leaf)
+            return self.site_of(self._index.holder_of(leaf), "backward")
         if number != self._node_number:
             self._node_number, self._node_facts = number, self._facts_of(node, number, top)
         site, checkpoint_caller, is_reentrant = self._node_facts
         if top.site.phase == "recompute":
             return self.site_of(site.module, "recompute", site.scope)
-        if autograd.is_recomputing(node, is_reentrant):
+        if (is_reentrant or autograd.saved_tensor_hooks(False)) and autograd.is_recomputing(is_reentrant):
             return self.site_of(checkpoint_caller, "recompute")
         return site
 
     def _facts_of(self, node: Any, number: int, top: Frame) -> tuple[Site, Seen, bool]:
-        name = node.name()
+        name = type(node).__name__
         if name == "CompiledFunctionBackward":
             self._note(_COMPILED_BACKWARD)
         position = bisect.bisect_right(self._starts, number) - 1
@@ -179,7 +184,6 @@ class Attribution:
         """What ends a backward pass is backward, and clipping gradients belongs to the update."""
         if autograd.is_in_backward() and self.frames[0].node is None:
             return self.site_of(self._index.outside, "backward")
-        for _, frame in zip(range(9), autograd.python_frames(), strict=False):
-            if frame.f_code.co_filename.endswith(_CLIPPING):
-                return self.site_of(self._index.outside, "optimizer")
+        if autograd.called_from(_CLIPPING, within=9):
+            return self.site_of(self._index.outside, "optimizer")
         return None

@@ -48,9 +48,7 @@ class Declaration:
         def entry(cost: CostFunction, name: str) -> Entry:
             rule = Rule(lambda *, args, kwargs: cost(*args, **dict(zip(names, kwargs, strict=True))), "")
             arguments = {"args": args, "kwargs": list(kwargs.values())}
-            return entry_for_named(
-                f"declared::{name}", arguments, list(tensors_in(result)), recorder.contents, rule
-            )
+            return entry_for_named(f"declared::{name}", arguments, list(tensors_in(result)), recorder.contents, rule)
 
         names = list(kwargs)
         recorder.add(entry(self.forward, self.name), recorder.attribution.site_of(site.module, site.phase))
@@ -89,9 +87,7 @@ def declare(forward: CostFunction, backward: CostFunction | None = None) -> Call
             _BY_MODULE[target] = Declaration(name, forward, backward, is_module=True)
             return target
         if not callable(target):
-            raise InputError(
-                f"declare takes a function, a module or a module class, not {type(target).__name__}."
-            )
+            raise InputError(f"declare takes a function, a module or a module class, not {type(target).__name__}.")
         name = getattr(target, "__name__", type(target).__name__)
         return _declared_function(target, Declaration(name, forward, backward, is_module=False))  # type: ignore[return-value]
 

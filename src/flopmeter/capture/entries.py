@@ -40,6 +40,7 @@ class Entry:
     on_meta: bool = False
     in_tf32: Entry | None = None
     replay: Any = None
+    is_ordinary: bool = False  # running it is all that there is to do
 
     def content(self) -> tuple[object, ...]:
         return self.op, self.shapes, self.charges, self.notes, self.missing, self.on_meta
@@ -63,7 +64,7 @@ def entry_for(
 ) -> tuple[Entry, bool]:
     """The call's entry, and whether every call with the same signature has the same one."""
     schema = plan.schema
-    describe = Describer(contents, gradient_is_required if plan.is_fused_backward else None)
+    describe = Describer(contents, gradient_is_required if plan.asks_for_gradients else None)
     bound = schema.bind(args, kwargs)
     outs = [bound.pop(name) for name in schema.outs]
     call = Call(schema.name, dict.fromkeys(bound), None, schema.overload)
@@ -95,6 +96,31 @@ def entry_for_named(
     return _entry(call, priced, reason, list(tensors_in(arguments)))
 
 
+class NamedEntries:
+    """Remembers entries of named work, such as each layer's attention, by their arguments' descriptions."""
+
+    def __init__(self, contents: Contents, remembers: bool) -> None:
+        self._contents = contents
+        self._remembers = remembers
+        self._known: dict[object, Entry] = {}
+
+    def entry(self, name: str, arguments: dict[str, Any], result: Any) -> Entry:
+        if not self._remembers or arguments.get("attn_mask") is not None or "higher_order" in name:
+            return entry_for_named(name, arguments, result, self._contents)
+        key = (
+            name,
+            *(
+                (value.shape, value.stride(), value.dtype, gradient_is_required(value))
+                if isinstance(value, torch.Tensor)
+                else value
+                for value in arguments.values()
+            ),
+        )
+        if key not in self._known:
+            self._known[key] = entry_for_named(name, arguments, result, self._contents)
+        return self._known[key]
+
+
 def _fresh(plan: Plan, result: Any) -> Any:
     """An in-place op returns the argument that it wrote, which must not be counted twice."""
     return None if plan.schema.mutated and plan.schema.name.endswith("_") else result
@@ -107,18 +133,14 @@ def _entry(call: Call, priced: Bill | None, reason: str, tensors: list[torch.Ten
     operands = list(operands_in(list(call.arguments.values()))) or list(operands_in(call.result))
     shapes = tuple(operand.shape for operand in operands[:_MOST_SHAPES])
     has_matmul = any(charge.kind == "matmul" for charge in charges)
-    entry = Entry(
-        label, shapes, charges, notes, missing, has_matmul, any(tensor.is_meta for tensor in tensors)
-    )
+    entry = Entry(label, shapes, charges, notes, missing, has_matmul, any(tensor.is_meta for tensor in tensors))
     if has_matmul and any(tensor.is_cuda for tensor in tensors):
         in_tf32 = tuple(c._replace(precision="tf32") if c[:2] == ("matmul", "fp32") else c for c in charges)
         entry.in_tf32 = replace(entry, charges=in_tf32) if in_tf32 != charges else None
     return entry
 
 
-def _fallback(
-    plan: Plan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> Bill | None:
+def _fallback(plan: Plan, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Bill | None:
     formula = dispatch.registered_flop_formula(plan.op)
     if formula is not None:
         with dispatch.without_modes():
@@ -131,9 +153,7 @@ def _fallback(
     # It is still one kernel, so it moves its own operands and results, not those of its steps.
     whole = charges_of(Work.movement().estimated(), call)[0]
     arithmetic = [
-        Charge(step.kind, step.precision, "estimated", Cost(*step.cost[:4]))
-        for step in steps
-        if any(step.cost[:4])
+        Charge(step.kind, step.precision, "estimated", Cost(*step.cost[:4])) for step in steps if any(step.cost[:4])
     ]
     first = arithmetic[0]._replace(cost=whole.cost) if arithmetic else whole
     note = f"{plan.label} has no rule, and is estimated from torch's decomposition of it."
@@ -144,7 +164,6 @@ class _Steps(dispatch.Mode):
     """Collects the charges of the ops that a decomposition runs."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.charges: list[Charge] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -29,18 +29,14 @@ class Bank(NamedTuple):
     chosen: int
 
 
-def find_banks(
-    choices: dict[Choice, int], named: list[tuple[str, nn.Module]], index: ModuleIndex
-) -> list[Bank]:
+def find_banks(choices: dict[Choice, int], named: list[tuple[str, nn.Module]], index: ModuleIndex) -> list[Bank]:
     """`choices` says after how many module calls each was first made. Of two that fit, the later holds."""
     by_name = dict(named)
     banks: dict[str, Bank] = {}
     for (where, options, chosen), time in choices.items():
         block = where.name
         for _ in range(_LEVELS_UP):
-            found = (
-                list(_banks_below(block, by_name[block], options, time, index)) if block in by_name else []
-            )
+            found = list(_banks_below(block, by_name[block], options, time, index)) if block in by_name else []
             for name, seen in found:
                 handed = seen.choices_per_token if seen else None
                 banks[name] = Bank(name, options, handed if handed and handed <= options else chosen)
@@ -74,9 +70,7 @@ def _holds_experts(name: str, module: nn.Module, experts: int) -> bool:
         return True
     # Some models lay their experts' matrices end to end.
     is_named_so = "expert" in type(module).__name__.lower() and bool(shapes)
-    return is_named_so and all(
-        len(shape) == 2 and shape[0] % experts == 0 and shape[0] > experts for shape in shapes
-    )
+    return is_named_so and all(len(shape) == 2 and shape[0] % experts == 0 and shape[0] > experts for shape in shapes)
 
 
 def with_active_shares(

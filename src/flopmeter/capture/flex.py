@@ -13,9 +13,7 @@ from flopmeter.capture.masks import count_by_rows
 from flopmeter.rules.pairs import UNREADABLE_MASK, Pairs
 
 
-def flex_pairs(
-    query: torch.Tensor, key: torch.Tensor, block_mask: Sequence[Any], buffers: Sequence[Any]
-) -> Pairs:
+def flex_pairs(query: torch.Tensor, key: torch.Tensor, block_mask: Sequence[Any], buffers: Sequence[Any]) -> Pairs:
     """Needed are the pairs of full blocks, and those of partial blocks that `mask_mod` allows."""
     batch, heads, queries = query.shape[:3]
     everything = Pairs.in_band(batch * heads, queries, key.size(-2))
@@ -53,11 +51,7 @@ def _count(
         rows = rows.to(device)
         indices = torch.arange(batch, device=device), torch.arange(heads, device=device), rows, columns
         allowed = overrides.flex_mask(mask_mod, indices, buffers)
-        return expanded(partial_counts, partial_indices, rows) & allowed | expanded(
-            full_counts, full_indices, rows
-        )
+        return expanded(partial_counts, partial_indices, rows) & allowed | expanded(full_counts, full_indices, rows)
 
     planes = batch * heads
-    return count_by_rows(needed, planes, queries, keys, False), count_by_rows(
-        executed, planes, queries, keys, False
-    )
+    return count_by_rows(needed, planes, queries, keys, False), count_by_rows(executed, planes, queries, keys, False)

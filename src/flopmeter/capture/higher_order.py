@@ -39,9 +39,7 @@ def _switch(index: Any, branches: Sequence[Function], operands: Sequence[Any]) -
     return branches[min(max(int(index), 0), len(branches) - 1)](*operands)
 
 
-def _while_loop(
-    condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **_: Any
-) -> Any:
+def _while_loop(condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any], **_: Any) -> Any:
     while condition(*carried, *extra):
         carried = body(*carried, *extra)
     return tuple(carried)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from flopmeter._torch.autograd import python_frames
+from flopmeter._torch.autograd import Caller
 from flopmeter._torch.tensors import global_forward_hook, is_initialising
 from flopmeter.capture import declared
 from flopmeter.capture.attribution import IGNORED, Frame, Site
@@ -65,12 +64,8 @@ class Hooks:
         # A module's forward that runs during backward is being run again.
         phase: Phase = "recompute" if caller.phase in ("backward", "recompute") else "forward"
         declaration = declared.of_module(module)
-        inherited = (
-            caller.scope if caller.phase != "backward" and not declared.is_modules(caller.scope) else None
-        )
-        frame = self._attribution.open(
-            module, self._attribution.site_of(seen, phase, declaration or inherited)
-        )
+        inherited = caller.scope if caller.phase != "backward" and not declared.is_modules(caller.scope) else None
+        frame = self._attribution.open(module, caller, self._attribution.site_of(seen, phase, declaration or inherited))
         if seen.first_call is None:
             self._first_call(seen, module, args, frame)
         self.calls += 1
@@ -114,13 +109,14 @@ class Hooks:
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if threading.get_ident() != self._thread:
             return None
-        module = self._attribution.current().module
-        frame = self._attribution.open(optimizer, self._attribution.site_of(module, "optimizer"))
-        code = next(itertools.islice(python_frames(), 1, None)).f_code  # torch's wrapper around `step`
+        caller = self._attribution.current()
+        module = caller.module
+        frame = self._attribution.open(optimizer, caller, self._attribution.site_of(module, "optimizer"))
+        step = Caller(levels_up=1)  # torch's wrapper around `step`
 
         def unless_it_raised() -> None:
-            """No hook runs after a step that raises, so each op checks that the step is still on the stack."""
-            if not any(caller.f_code is code for caller in python_frames()):
+            """No hook runs after a step that raises, so each op checks that the step is still running."""
+            if not step.is_running():
                 self._attribution.close(optimizer)
 
         frame.redirect = unless_it_raised
@@ -132,8 +128,7 @@ class Hooks:
 
     def _as_forward(self, closure: Callable[..., Any], module: Seen) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            self._attribution.current()
-            self._attribution.open(closure, self._attribution.site_of(module, "forward"))
+            self._attribution.open(closure, self._attribution.current(), self._attribution.site_of(module, "forward"))
             try:
                 return closure(*args, **kwargs)
             finally:

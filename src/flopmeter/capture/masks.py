@@ -14,9 +14,7 @@ def allowed(mask: torch.Tensor, nonzero_masks: bool = False) -> torch.Tensor:
     if nonzero_masks:
         return mask == 0
     # The limit is compared in the mask's own format: bfloat16 rounds -10⁴ to -9984.
-    return (
-        mask if mask.dtype == torch.bool else mask > torch.tensor(MASKED_AT_MOST, device="cpu").to(mask.dtype)
-    )
+    return mask if mask.dtype == torch.bool else mask > torch.tensor(MASKED_AT_MOST, device="cpu").to(mask.dtype)
 
 
 def count_by_rows(
@@ -36,9 +34,9 @@ def count_by_rows(
 
 def count_unmasked(mask: torch.Tensor, queries: int, keys: int, causal: bool, nonzero_masks: bool) -> int:
     """The pairs over all of the mask's leading axes. An axis that is only broadcast is read once."""
-    planes = mask.shape[:-2].numel()
+    planes: int = mask.shape[:-2].numel()
     compact = torch.atleast_2d(mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())])
-    distinct = compact.shape[:-2].numel()
+    distinct: int = compact.shape[:-2].numel()
 
     def rows_of(rows: torch.Tensor) -> torch.Tensor:
         block = compact if compact.size(-2) == 1 else compact.narrow(-2, int(rows[0]), len(rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from flopmeter._torch import autograd, dispatch, overrides
 from flopmeter._torch.tensors import is_fake
 from flopmeter.capture.attribution import Scope, Site
 from flopmeter.capture.entries import Entry, entry_for, free_entry, uses_tf32
-from flopmeter.capture.plans import Plan, signature, with_symbols_hashable
+from flopmeter.capture.plans import Plan, key_of
 from flopmeter.capture.trees import map_tensors, storage_of, tensors_in
 from flopmeter.capture.weightless import answers
 from flopmeter.capture.weightless.replay import replay_of
@@ -26,28 +27,21 @@ if TYPE_CHECKING:
     from flopmeter.capture.recorder import Recorder
 
 _MOST_REMEMBERED = 50_000
+_PLAIN = (torch.Tensor,)
 _SHARDING_FILES = ("_sharding_prop.py", "_decompositions.py")
-_COPIES = ("aten.clone", "aten._to_copy")
 
 
 class Memory:
-    """Plans and entries, which outlive a count for as long as the rules stay the same."""
-
     def __init__(self) -> None:
         self.plans: dict[int, Plan] = {}
         self.free: dict[int, Entry] = {}
         self.entries: dict[object, Entry] = {}
-        self.basis: object = None
-
-    def refreshed(self) -> Memory:
-        REGISTRY.load()
-        basis = REGISTRY.revision, torch.get_default_dtype()
-        if basis != self.basis:
-            self.plans, self.free, self.entries, self.basis = {}, {}, {}, basis
-        return self
 
 
-_SHARED_MEMORY = Memory()
+@functools.lru_cache(maxsize=1)
+def _shared_memory(rules_revision: int, default_dtype: torch.dtype) -> Memory:
+    """Plans and entries outlive a count, for as long as what they rest on stays the same."""
+    return Memory()
 
 
 class Unneeded:
@@ -62,23 +56,29 @@ _UNNEEDED = Unneeded()
 
 class CountingMode(dispatch.Mode):
     def __init__(self, recorder: Recorder, on_higher_order: Callable[..., Any]) -> None:
-        super().__init__()
         self.recorder = recorder
         self._on_higher_order = on_higher_order
+        REGISTRY.load()
         # Symbolic sizes mean something only within their own trace.
-        self._memory = (Memory() if recorder.symbolic else _SHARED_MEMORY).refreshed()
+        shared = _shared_memory(REGISTRY.revision, torch.get_default_dtype())
+        self._memory = Memory() if recorder.symbolic else shared
+        self._plans = self._memory.plans
+        self._symbolic = recorder.symbolic
+        self._guard = recorder.guard
+        self._unwritten = recorder.unseen.unwritten
         self._current_site = recorder.attribution.current
         self._saw_subclass = False
         self._zero_tangents: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs for every op, so the usual cases are settled here without a further call."""
         kwargs = kwargs or {}
-        plan = self._memory.plans.get(id(func))
+        plan = self._plans.get(id(func))
         if plan is None:
             if overrides.is_higher_order(func):
                 return self._on_higher_order(self, func, args, kwargs)
             plan = self._plan(func)
-        if types or self._saw_subclass:
+        if self._saw_subclass or (types and types != _PLAIN):
             if any(map(dispatch.unwraps_itself, types)):
                 self._saw_subclass = True
                 return NotImplemented  # its ops come back here, at their local sizes
@@ -89,10 +89,21 @@ class CountingMode(dispatch.Mode):
                 return composite(*args, **kwargs)
         site = self._current_site()
         if plan.is_free:
-            result = self._run_free(plan, args, kwargs)
+            is_plain = not (self._symbolic or plan.allocates)
+            result = plan.run(*args, **kwargs) if is_plain else self._run_free(plan, args, kwargs)
             entry = self._memory.free[id(func)]
         else:
-            result, entry, site = self._run_and_cost(plan, args, kwargs, site)
+            try:
+                key = key_of(plan, args, kwargs, self._symbolic)
+                known = self._memory.entries.get(key)
+            except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
+                key = known = None
+            if known is not None and known.is_ordinary and not (self._unwritten or (plan.written and self._guard)):
+                result, entry = plan.run(*args, **kwargs), known
+                if known.has_matmul and dispatch.in_forward_mode():
+                    site = self._site_in_forward_mode(site, entry, args, result)
+            else:
+                result, entry, site = self._run_and_cost(plan, key, known, args, kwargs, site)
         tally = site.tally
         tally[entry] = tally.get(entry, 0) + 1
         return result
@@ -101,7 +112,7 @@ class CountingMode(dispatch.Mode):
         plan = Plan(func)
         if plan.is_free:
             self._memory.free[id(func)] = free_entry(plan.label)
-        self._memory.plans[id(func)] = plan
+        self._plans[id(func)] = plan
         return plan
 
     def _composite(self, plan: Plan, args: tuple[Any, ...]) -> Callable[..., Any] | None:
@@ -116,47 +127,43 @@ class CountingMode(dispatch.Mode):
         """DTensor finds its results' shapes by running each new op once more, on stand-ins of global size."""
         if dispatch.is_tracing():
             return True
-        if not dispatch.is_faking() and not all(
-            tensor.is_meta or is_fake(tensor) for tensor in tensors_in(args)
-        ):
+        if not dispatch.is_faking() and not all(tensor.is_meta or is_fake(tensor) for tensor in tensors_in(args)):
             return False
         return any(frame.f_code.co_filename.endswith(_SHARDING_FILES) for frame in autograd.python_frames())
 
+    def _run(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._symbolic:
+            return run_symbolic(plan, args, kwargs, self.recorder.contents)
+        return plan.run(*args, **kwargs)
+
     def _run_free(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = self.recorder
-        result = (
-            run_symbolic(plan, args, kwargs, recorder.contents)
-            if recorder.symbolic
-            else plan.op(*args, **kwargs)
-        )
+        result = self._run(plan, args, kwargs)
         if plan.allocates:
-            recorder.unseen.allocated(result)
-            recorder.contents.allocated(result)
+            self.recorder.unseen.allocated(result)
+            self.recorder.contents.allocated(result)
         return result
 
     def _run_and_cost(
-        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self,
+        plan: Plan,
+        key: object,
+        entry: Entry | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: Site,
     ) -> tuple[Any, Entry, Site]:
         recorder = self.recorder
-        key = self._key(plan, args, kwargs)
-        entry = self._memory.entries.get(key)
         if plan.written and recorder.guard is not None:
             recorder.guard.before_write(plan, args, kwargs)
         if entry is not None and entry.replay is not None and not dispatch.modes_below():
             result = entry.replay(args)
         else:
             try:
-                result = (
-                    run_symbolic(plan, args, kwargs, recorder.contents)
-                    if recorder.symbolic
-                    else plan.op(*args, **kwargs)
-                )
+                result = self._run(plan, args, kwargs)
             except RuntimeError as error:
                 if answers.mixes_devices(plan, args, kwargs):
-                    moved = map_tensors(
-                        lambda t: t if t.is_meta else recorder.contents.moved(t), (args, kwargs)
-                    )
-                    return self._run_and_cost(plan, moved[0], moved[1], site)
+                    moved = map_tensors(lambda t: t if t.is_meta else recorder.contents.moved(t), (args, kwargs))
+                    return self._run_and_cost(plan, None, None, moved[0], moved[1], site)
                 if not answers.needs_values(plan, args, kwargs, error):
                     raise
                 result = answers.answer(plan, args, kwargs, recorder.contents)
@@ -166,37 +173,23 @@ class CountingMode(dispatch.Mode):
         if entry.on_meta:
             recorder.observe_weightless(entry, site)
             recorder.contents.observe(plan, args, kwargs, result)
-        elif recorder.unseen.unwritten:
+        elif self._unwritten:
             self._check_inputs(plan, entry, args, kwargs, site)
         if plan.is_choice:
             recorder.observe_choice(site, args[0], result)
-        if dispatch.in_forward_mode() and self._has_zero_tangent(entry, args, result):
-            site = recorder.attribution.site_of(site.module, site.phase, _UNNEEDED)
+        if (entry.has_matmul or plan.may_make_zeros) and dispatch.in_forward_mode():
+            site = self._site_in_forward_mode(site, entry, args, result)
         if entry.in_tf32 is not None and uses_tf32(entry.op):
             entry = entry.in_tf32
         return result, entry, site
 
-    def _key(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object | None:
-        try:
-            key: tuple[Any, ...] = (plan, signature(args, plan.ignores_scalars))
-            if kwargs:
-                key += (*kwargs, signature(kwargs.values(), plan.ignores_scalars))
-            if plan.is_fused_backward:
-                key += tuple(map(autograd.gradient_is_required, tensors_in(args)))
-            if self.recorder.symbolic:
-                key = with_symbols_hashable(key)
-            hash(key)
-        except (RuntimeError, TypeError):
-            return None
-        return key
-
-    def _new_entry(
-        self, plan: Plan, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> Entry:
+    def _new_entry(self, plan: Plan, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Entry:
         entries = self._memory.entries
         if plan.has_dynamic_results and key is not None:
-            result_key = self._key(plan, (list(tensors_in(result)),), {})
-            key = result_key and (key, result_key)
+            try:
+                key = key, key_of(plan, tuple(tensors_in(result)), {}, self._symbolic)
+            except RuntimeError:
+                key = None
             if key in entries:
                 return entries[key]
         entry, is_repeatable = entry_for(plan, args, kwargs, result, self.recorder.contents)
@@ -204,6 +197,7 @@ class CountingMode(dispatch.Mode):
             return self.recorder.interned(entry)
         if entry.on_meta and not plan.has_dynamic_results:
             entry.replay = replay_of(plan, args, kwargs, result)
+        entry.is_ordinary = not (entry.on_meta or entry.in_tf32 or plan.is_choice or plan.may_make_zeros)
         if len(entries) >= _MOST_REMEMBERED:
             entries.clear()
         entries[key] = entry
@@ -221,15 +215,17 @@ class CountingMode(dispatch.Mode):
         if entry.charges[0].cost.bytes_read:
             unseen.check_outputs(args, site.module)
 
-    def _has_zero_tangent(self, entry: Entry, args: tuple[Any, ...], result: Any) -> bool:
+    def _site_in_forward_mode(self, site: Site, entry: Entry, args: tuple[Any, ...], result: Any) -> Site:
         """Forward mode stands a broadcast scalar zero in for a missing tangent, and multiplies by it."""
         is_zero = any(
             (storage := storage_of(tensor)) is not None and storage in self._zero_tangents
             for tensor in tensors_in(args[:2] if entry.op != "aten.addmm" else args[1:3])
         )
-        if (entry.op == "aten.zeros" and not result.ndim) or (is_zero and entry.op in _COPIES):
+        if not result.ndim if entry.op == "aten.zeros" else is_zero and not entry.has_matmul:
             self._zero_tangents.add(result.untyped_storage())
-        return is_zero and entry.has_matmul
+        if is_zero and entry.has_matmul:
+            return self.recorder.attribution.site_of(site.module, site.phase, _UNNEEDED)
+        return site
 
 
 def active_recorders() -> list[Recorder]:
@@ -244,7 +240,7 @@ def scoped(recorders: list[Recorder], scope: Scope) -> Iterator[None]:
     for recorder in recorders:
         site = recorder.attribution.current()
         recorder.attribution.open(
-            opener, recorder.attribution.site_of(site.module, site.phase, site.scope or scope)
+            opener, site, recorder.attribution.site_of(site.module, site.phase, site.scope or scope)
         )
     try:
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,7 @@ from flopmeter.core.precision import precision_name
 from flopmeter.core.rows import Shape, child_of
 from flopmeter.core.tables import Module, Parameter
 
+LAZY_SHAPE = (-1,)
 _MOST_OUTPUTS = 4
 
 
@@ -32,7 +33,8 @@ class Seen:
     choices_per_token: int | None = None
 
     def note_outputs(self, result: object) -> None:
-        self.outputs = tuple(map(shape_of, itertools.islice(tensors_in(result), _MOST_OUTPUTS)))
+        tensors = [result] if isinstance(result, torch.Tensor) else itertools.islice(tensors_in(result), _MOST_OUTPUTS)
+        self.outputs = tuple(map(shape_of, tensors))
 
 
 class ModuleIndex:
@@ -77,14 +79,8 @@ class ModuleIndex:
     def settle_names(self) -> tuple[nn.Module | None, list[tuple[str, nn.Module]]]:
         """Names every module. Returns the model, and each module under each of its names."""
         roots = self._outermost_roots()
-        with_weights = [
-            root for root in roots if root.module is not None and any(True for _ in root.module.parameters())
-        ]
-        candidates = [root for root in with_weights or roots if root.caller is self.outside]
-        model = (
-            self._model if self._model is not None else candidates[0].module if len(candidates) == 1 else None
-        )
-        named = [] if model is None else list(_walk(model, ""))
+        model = self._model if self._model is not None else self._main_model(roots)
+        named = [] if model is None else _walk(model, "")
         self._assign(named)
         taken = Counter(name for name, _ in named)
         for root in roots:
@@ -96,6 +92,12 @@ class ModuleIndex:
                 named += _walk(root.module, root.name)
                 self._assign(named)
         return model, named
+
+    def _main_model(self, roots: list[Seen]) -> nn.Module | None:
+        """The one root with weights, whose parts then get their plain names."""
+        modules = [root.module for root in roots if root.module is not None and root.caller is self.outside]
+        candidates = [module for module in modules if any(True for _ in module.parameters())] or modules
+        return candidates[0] if len(candidates) == 1 else None
 
     def _outermost_roots(self) -> list[Seen]:
         """A part that was called before the whole, as `generate` calls an encoder, is no root."""
@@ -116,29 +118,33 @@ class ModuleIndex:
         modules: dict[str, Module] = {}
         for name, module in named:  # what a wrapper wraps comes later, and takes its place
             seen = self.by_id.get(id(module)) or bare.get(id(module))
-            outputs = (
-                seen.outputs if seen and seen.outputs else modules[name].outputs if name in modules else ()
-            )
-            modules[name] = Module(name, type_name(module), outputs)
+            outputs = seen.outputs if seen and seen.outputs else modules[name].outputs if name in modules else ()
+            modules[name] = Module(name, _own_type_name(module), outputs)
         return tuple(modules.values())
 
 
-def _walk(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
-    yield name, module
-    above = (*above, id(module))
-    for child_name, child in children_of(module):
-        if id(child) not in above:  # a child may refer back to its parent
-            yield from _walk(child, child_of(name, child_name), above)
+def _walk(root: nn.Module, root_name: str) -> list[tuple[str, nn.Module]]:
+    named = []
+
+    def visit(module: nn.Module, name: str, above: tuple[int, ...]) -> None:
+        named.append((name, module))
+        for child_name, child in children_of(module):
+            if id(child) not in above:  # a child may refer back to its parent
+                visit(child, child_of(name, child_name), (*above, id(child)))
+
+    visit(root, root_name, (id(root),))
+    return named
 
 
 def type_name(module: nn.Module) -> str:
     """The class of a module, seen through wrappers and TorchScript."""
     wrapped = next((child for name, child in children_of(module) if not name), None)
-    if wrapped is not None:
-        return type_name(wrapped)
-    return (
-        module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else type(module).__name__
-    )
+    return _own_type_name(module) if wrapped is None else type_name(wrapped)
+
+
+def _own_type_name(module: nn.Module) -> str:
+    name = type(module).__name__
+    return str(module.original_name) if name in ("RecursiveScriptModule", "TopLevelTracedModule") else name
 
 
 def parameter_table(named: list[tuple[str, nn.Module]]) -> tuple[Parameter, ...]:
@@ -150,8 +156,8 @@ def parameter_table(named: list[tuple[str, nn.Module]]) -> tuple[Parameter, ...]
             if known is not None:
                 parameters[id(tensor)] = known._replace(modules=(*known.modules, module_name))
                 continue
-            shape = (0,) if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            elements = torch.Size(shape).numel()
+            shape = LAZY_SHAPE if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+            elements = 0 if shape == LAZY_SHAPE else tensor.numel()
             parameters[id(tensor)] = Parameter(
                 name=child_of(module_name, name),
                 modules=(module_name,),

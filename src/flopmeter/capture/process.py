@@ -28,9 +28,7 @@ def prepared_for_counting() -> Iterator[None]:
                 changes.enter_context(torch.compiler.set_stance("force_eager"))
                 changes.enter_context(overrides.math_attention_through(math_attention))
                 changes.enter_context(overrides.higher_order_autograd_through(AUTOGRAD_KERNELS))
-                changes.enter_context(
-                    _ignoring("Using `torch.compile\\(module\\)` when there are global hooks")
-                )
+                changes.enter_context(_ignoring("Using `torch.compile\\(module\\)` when there are global hooks"))
                 _undo = changes.pop_all()
         _users += 1
     try:

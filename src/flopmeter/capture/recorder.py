@@ -13,20 +13,21 @@ from torch import nn
 from flopmeter.capture import experts
 from flopmeter.capture.attention import math_attention
 from flopmeter.capture.attribution import Attribution, Site
-from flopmeter.capture.entries import Entry, entry_for_named, uses_tf32
+from flopmeter.capture.entries import Entry, NamedEntries, uses_tf32
 from flopmeter.capture.higher_order import run_higher_order
 from flopmeter.capture.hooks import Hooks
 from flopmeter.capture.mode import CountingMode, active_recorders
-from flopmeter.capture.modules import ModuleIndex, parameter_table, type_name
+from flopmeter.capture.modules import LAZY_SHAPE, ModuleIndex, parameter_table, type_name
 from flopmeter.capture.process import prepared_for_counting
 from flopmeter.capture.state import StateGuard
+from flopmeter.capture.tallies import Tallies
 from flopmeter.capture.unseen import Unseen
 from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.literals import KeepingLiterals
 from flopmeter.capture.weightless.symbolic import SymbolicResizing
-from flopmeter.core.rows import Row, merged
-from flopmeter.core.tables import MissingRule, Provenance, Tables
+from flopmeter.core.tables import Provenance, Tables
 from flopmeter.core.version import VERSION
+from flopmeter.results.report import DeferredReport, Report
 from flopmeter.rules.registry import REGISTRY
 
 _NOTHING_RAN = "No op reached PyTorch's dispatcher. A CUDA graph's replay and other runtimes cannot be seen."
@@ -63,11 +64,10 @@ class Recorder:
         self._choices: dict[experts.Choice, int] = {}
         self._saw_meta = self._saw_autocast = False
         self.contents = Contents(self.note)
+        self._named_entries = NamedEntries(self.contents, remembers=not symbolic)
         self.unseen = Unseen(self.note)
         self.index = ModuleIndex(model, self.on_found)
-        self.attribution = Attribution(
-            self.index, self.note, guard.protect_gradient if guard else lambda leaf: None
-        )
+        self.attribution = Attribution(self.index, self.note, guard.protect_gradient if guard else lambda leaf: None)
         self.hooks = Hooks(self)
 
     @contextlib.contextmanager
@@ -77,9 +77,7 @@ class Recorder:
             # Sequence numbers are per thread, so backward stays on this one, as it does on a CPU anyway.
             torch.autograd.set_multithreading_enabled(False),
             self.hooks.installed(),
-            self.unseen.watching(
-                lambda: self in active_recorders() and self.attribution.current().scope is None
-            ),
+            self.unseen.watching(lambda: self in active_recorders() and self.attribution.current().scope is None),
             KeepingLiterals(self.contents) if self._weightless else contextlib.nullcontext(),
             SymbolicResizing() if self.symbolic else contextlib.nullcontext(),
             CountingMode(self, run_higher_order),
@@ -108,7 +106,7 @@ class Recorder:
 
     def charge(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         """Counts, by its rule, work that did not come through the dispatcher as one op."""
-        self.add(entry_for_named(name, arguments, result, self.contents), self.attribution.current())
+        self.add(self._named_entries.entry(name, arguments, result), self.attribution.current())
 
     def observe_weightless(self, entry: Entry, site: Site) -> None:
         self._saw_meta = True
@@ -117,35 +115,39 @@ class Recorder:
 
     def look_for_autocast(self) -> None:
         """Called outside any op, because inside one autocast is always off."""
-        self._saw_autocast = (
-            self._saw_autocast or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        )
+        if self._weightless or self._saw_meta:
+            self._saw_autocast |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
     def observe_choice(self, site: Site, scores: torch.Tensor, result: Any) -> None:
         indices = result if isinstance(result, torch.Tensor) else result[1]
-        if (
-            scores.is_nested
-            or not scores.is_floating_point()
-            or not scores.ndim
-            or indices.dtype != torch.int64
-        ):
+        if scores.is_nested or not scores.is_floating_point() or not scores.ndim or indices.dtype != torch.int64:
             return
         options, chosen = scores.size(-1), indices.size(-1) if indices.ndim == scores.ndim else 1
         if isinstance(options, int) and isinstance(chosen, int) and chosen < options:
             self._choices.setdefault(experts.Choice(site.module, options, chosen), self.hooks.calls)
 
     def tables(self, provenance: Provenance) -> Tables:
+        context, tallies = self._findings(provenance)
+        return replace(context, rows=tallies.rows())
+
+    def report(self, provenance: Provenance) -> Report:
+        context, tallies = self._findings(provenance)
+        return DeferredReport(context, tallies.rows, tallies.rows_for_totals)
+
+    def _findings(self, provenance: Provenance) -> tuple[Tables, Tallies]:
         model, named = self.index.settle_names()
         self.banks = experts.find_banks(self._choices, named, self.index)
         routers = {choice.where.name for choice in self._choices}
         parameters = experts.with_active_shares(parameter_table(named), self.banks, routers)
-        missing: dict[str, MissingRule] = {}
-        rows = merged(self._rows(missing))
+        tallies = Tallies(self.attribution.sites.values())
+        entries = dict.fromkeys([entry for entry, _, _ in tallies.summary])
+        missing = {entry.op: entry.missing for entry in entries if entry.missing is not None}
+        self._notes |= {note: None for entry in entries for note in entry.notes}
         if self._saw_meta and self._saw_autocast:
             self.note(_AUTOCAST_ON_META)
-        if not rows:
+        if not entries:
             self.note(_NOTHING_RAN)
-        if any(nn.parameter.is_lazy(tensor) for _, module in named[:1] for tensor in module.parameters()):
+        if any(parameter.shape == LAZY_SHAPE for parameter in parameters):
             self.note(_LAZY)
         provenance = replace(
             provenance,
@@ -154,32 +156,7 @@ class Recorder:
             versions={"flopmeter": VERSION, "torch": str(torch.__version__)},
         )
         notes = (*self._notes, *REGISTRY.faults)
-        return Tables(rows, parameters, self.index.table(named), tuple(missing.values()), notes, provenance)
-
-    def _rows(self, missing: dict[str, MissingRule]) -> Iterator[Row]:
-        for site in self.attribution.sites.values():
-            module, phase, scope = site.module.name, site.phase, site.scope
-            for entry, calls in site.tally.items():
-                for listed in entry.charges:
-                    charge = listed if scope is None else scope.adjust(entry, listed, phase)
-                    if charge is None:
-                        continue
-                    kind, precision, status, cost = charge
-                    cost = cost.unneeded() if phase == "recompute" else cost
-                    yield Row(
-                        entry.op,
-                        module,
-                        phase,
-                        kind,
-                        precision,
-                        entry.shapes,
-                        status,
-                        cost if calls == 1 else cost * calls,
-                    )
-                    if entry.missing is not None:
-                        missing.setdefault(entry.op, entry.missing)
-                    for note in entry.notes:
-                        self.note(note)
+        return Tables((), parameters, self.index.table(named), tuple(missing.values()), notes, provenance), tallies
 
 
 def _device_of(named: list[tuple[str, nn.Module]]) -> str:

@@ -92,9 +92,7 @@ class StateGuard:
             if getattr(module, "training", False) != training:
                 module.training = training
             current = buffers_of(module)
-            replaced = {
-                name: old for name, old in buffers.items() if name in current and current[name] is not old
-            }
+            replaced = {name: old for name, old in buffers.items() if name in current and current[name] is not old}
             for name, old in replaced.items():
                 current[name] = old
             if replaced and not isinstance(module, torch.jit.ScriptModule):

@@ -21,32 +21,30 @@ _THREAD_REMEDY = "Work in other threads is not counted: record inside that threa
 
 class Unseen:
     def __init__(self, note: Callable[[str], None]) -> None:
-        self.unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        # A plain dict, since every op asks whether it is empty. The keys are the storages' ids.
+        self.unwritten: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._note = note
         self._earlier_threads = set(threading.enumerate())
 
     # Memory from `empty` that is used before any op wrote it was filled by something else.
 
     def allocated(self, tensor: Any) -> None:
-        if (
-            type(tensor) is torch.Tensor
-            and tensor.layout == torch.strided
-            and not tensor.is_meta
-            and tensor.numel()
-        ) and tensor.is_floating_point():  # torch's own C++ fills lists of indices directly
-            self.unwritten.add(tensor.untyped_storage())
+        # Only floats: torch's own C++ fills lists of indices directly.
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+        if is_plain and tensor.is_floating_point() and tensor.numel():
+            storage, unwritten = tensor.untyped_storage(), self.unwritten
+            key = id(storage)
+            unwritten[key] = weakref.ref(storage, lambda _: unwritten.pop(key, None))
 
     def accept_outputs(self, tensors: object) -> None:
         for tensor in tensors_in(tensors):
-            if (storage := storage_of(tensor)) is not None:
-                self.unwritten.discard(storage)
+            self.unwritten.pop(id(storage_of(tensor)), None)
 
     def check_outputs(self, tensors: object, where: Seen) -> None:
         if not self.unwritten:
             return
         for tensor in tensors_in(tensors):
-            if (storage := storage_of(tensor)) is not None and storage in self.unwritten:
-                self.unwritten.discard(storage)
+            if self.unwritten.pop(id(storage_of(tensor)), None) is not None:
                 place = "the program" if where.module is None else type_name(where.module)
                 self._note(
                     f"A tensor in {place} was used before any op had written it, so a raw Triton or "
@@ -59,9 +57,7 @@ class Unseen:
 
     def module_started(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            self._note(
-                "A TorchScript module shows no children, and on a GPU it hides the ops that it has fused."
-            )
+            self._note("A TorchScript module shows no children, and on a GPU it hides the ops that it has fused.")
 
     @contextlib.contextmanager
     def watching(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:

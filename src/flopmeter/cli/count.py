@@ -13,15 +13,11 @@ from flopmeter.results.report import GROUPINGS
 
 @click.command(short_help="Count a model's FLOPs, MACs, bytes and parameters.")
 @model_options
-@click.option(
-    "--tokens", metavar="AMOUNT", help="Also give the cost of training on this many tokens, like 15T."
-)
+@click.option("--tokens", metavar="AMOUNT", help="Also give the cost of training on this many tokens, like 15T.")
 @click.option(
     "--depth", type=click.IntRange(min=0), help="How deep the module tree goes. By default, to fill a screen."
 )
-@click.option(
-    "--by", type=click.Choice(GROUPINGS), default="module", show_default=True, help="What to group by."
-)
+@click.option("--by", type=click.Choice(GROUPINGS), default="module", show_default=True, help="What to group by.")
 @click.option("--json", "as_json", is_flag=True, help="Print the saved format, which flopmeter.load reads.")
 @click.option("--strict", is_flag=True, help="Exit 1 if an op has no rule.")
 @reporting_errors

@@ -22,9 +22,7 @@ _MODEL_OPTIONS = (
         help="An input, like 1x3x224x224 or 1x128:int64. Repeat it for more.",
     ),
     click.option("--dtype", metavar="NAME", help="fp32, bf16, fp16 or fp64. By default the model's own."),
-    click.option(
-        "--backward", is_flag=True, help="Count the backward pass too, with a named model in train mode."
-    ),
+    click.option("--backward", is_flag=True, help="Count the backward pass too, with a named model in train mode."),
     click.option(
         "--task",
         type=click.Choice(["train", "prefill", "decode"], case_sensitive=False),
@@ -54,7 +52,7 @@ def request_from(
     tokens: str | None = None,
     **rest: Any,
 ) -> Request:
-    sizes = {
+    sizes: dict[str, Any] = {
         "batch": None if batch is None else parse_size(batch, "--batch"),
         "seq": None if seq is None else parse_size(seq, "--seq"),
         "tokens": None if tokens is None else parse_size(tokens, "--tokens", k=1000),
@@ -63,6 +61,4 @@ def request_from(
     from flopmeter.sources.dtypes import InputSpec, float_dtype
     from flopmeter.sources.workload import Request
 
-    return Request(
-        tuple(map(InputSpec.parse, inputs)), None if dtype is None else float_dtype(dtype), **sizes, **rest
-    )
+    return Request(tuple(map(InputSpec.parse, inputs)), None if dtype is None else float_dtype(dtype), **sizes, **rest)

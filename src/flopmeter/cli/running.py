@@ -31,9 +31,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             if shows_traceback:
                 traceback.print_exc()
             is_ours = isinstance(error, FlopmeterError)
-            click.echo(
-                f"Error: {error if is_ours else summarise(error) + ' (--traceback shows where)'}", err=True
-            )
+            click.echo(f"Error: {error if is_ours else summarise(error) + ' (--traceback shows where)'}", err=True)
             sys.exit(CHECK_FAILED if isinstance(error, UnknownOpError) else BAD_INPUT)
 
     return wrapper
@@ -60,7 +58,5 @@ def show(text: str) -> None:
     try:
         text.encode(encoding)
     except UnicodeEncodeError:
-        text = (
-            text.translate(str.maketrans("×─│├└…−·", "x-|+`~-*")).encode(encoding, "replace").decode(encoding)
-        )
+        text = text.translate(str.maketrans("×─│├└…−·", "x-|+`~-*")).encode(encoding, "replace").decode(encoding)
     click.echo(text.rstrip("\n"))

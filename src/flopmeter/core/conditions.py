@@ -52,9 +52,7 @@ def region_around(sizes: dict[str, int], conditions: Iterable[Condition]) -> Reg
     for _ in range(2):  # a size that one condition fixes can simplify the others
         fixed = region.fixed()
         pending = [Condition(polynomial.substitute(fixed), relation) for polynomial, relation in pending]
-        pending = [
-            c for c in dict.fromkeys(pending) if c.polynomial.names() and not _narrowed(region, c, sizes)
-        ]
+        pending = [c for c in dict.fromkeys(pending) if c.polynomial.names() and not _narrowed(region, c, sizes)]
     region.conditions = [condition for condition in pending if not _follows(condition, region)]
     return region
 
@@ -62,9 +60,7 @@ def region_around(sizes: dict[str, int], conditions: Iterable[Condition]) -> Reg
 def _grows(polynomial: Polynomial) -> bool:
     """Whether it never falls as any size rises."""
     return all(
-        times > 0 and all(map(_factor_grows, monomial))
-        for monomial, times in polynomial.terms.items()
-        if monomial
+        times > 0 and all(map(_factor_grows, monomial)) for monomial, times in polynomial.terms.items() if monomial
     )
 
 
@@ -72,12 +68,7 @@ def _factor_grows(factor: Factor) -> bool:
     if isinstance(factor, str):
         return True
     is_positive = factor.left.terms.get((), 0) >= 0
-    return (
-        factor.function == "floor"
-        and (factor.right.constant or 0) > 0
-        and is_positive
-        and _grows(factor.left)
-    )
+    return factor.function == "floor" and (factor.right.constant or 0) > 0 and is_positive and _grows(factor.left)
 
 
 def _narrowed(region: Region, condition: Condition, sizes: dict[str, int]) -> bool:
@@ -130,6 +121,4 @@ def _is_at_least(polynomial: Polynomial, bound: int, region: Region) -> bool:
                 return False
             term *= Polynomial.of(factor) + Polynomial.of(factor).at(least)
         shifted += term
-    return shifted.terms.get((), 0) >= bound and all(
-        times > 0 for monomial, times in shifted.terms.items() if monomial
-    )
+    return shifted.terms.get((), 0) >= bound and all(times > 0 for monomial, times in shifted.terms.items() if monomial)

@@ -25,9 +25,10 @@ class Cost(NamedTuple):
         return Cost(*[mine + theirs for mine, theirs in zip(self, other, strict=True)])
 
     def __mul__(self, times: int) -> Cost:  # type: ignore[override]
-        return Cost(*[measure * times for measure in self])
+        return Cost._make([measure * times for measure in self])
 
-    __rmul__ = __mul__  # type: ignore[assignment]
+    def __rmul__(self, times: int) -> Cost:  # type: ignore[override]
+        return self * times
 
     def unneeded(self) -> Cost:
         """The same execution, as work that the hardware does and the model does not need."""

@@ -33,9 +33,7 @@ def read_text(path: FilePath) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > _LARGEST:
-        raise InputError(
-            f"{path} is larger than 1 GiB, which no file that flopmeter reads is. Check the path."
-        )
+        raise InputError(f"{path} is larger than 1 GiB, which no file that flopmeter reads is. Check the path.")
     try:
         return data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -51,9 +49,7 @@ def read_json(path: FilePath) -> dict[str, Any]:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         is_cut_off = (
-            not text[error.pos :].strip()
-            or error.msg.startswith("Unterminated")
-            or not text.rstrip().endswith("}")
+            not text[error.pos :].strip() or error.msg.startswith("Unterminated") or not text.rstrip().endswith("}")
         )
         if is_cut_off and text.lstrip().startswith("{") and error.msg != "Extra data":
             raise InputError(
@@ -64,9 +60,7 @@ def read_json(path: FilePath) -> dict[str, Any]:
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply, or holds a number that is too long.") from error
     if not isinstance(content, dict):
-        raise InputError(
-            f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path."
-        )
+        raise InputError(f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path.")
     return content
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 _SHORT_NAMES = {
     "float64": "fp64",
     "double": "fp64",
@@ -25,6 +27,7 @@ NO_PRECISION = "none"
 PRECISIONS = (*_FLOATS, *_INTEGERS, NO_PRECISION)
 
 
+@functools.lru_cache(maxsize=256)
 def precision_name(dtype: object) -> str:
     """The short name of a torch dtype, or of any usual spelling of one: "bfloat16" is "bf16"."""
     name = str(dtype).lower().removeprefix("torch.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 from flopmeter.core.cost import Cost
@@ -29,16 +28,6 @@ class Row(NamedTuple):
 
     def costing(self, cost: Cost) -> Row:
         return Row(*self[:-1], cost)
-
-
-def merged(rows: Iterable[Row]) -> tuple[Row, ...]:
-    """One row for each set of labels, in order of first appearance."""
-    by_labels: dict[object, Row] = {}
-    for row in rows:
-        labels = row[:-1]
-        earlier = by_labels.get(labels)
-        by_labels[labels] = row if earlier is None else row.costing(earlier.cost + row.cost)
-    return tuple(by_labels.values())
 
 
 def is_within(module: str, ancestor: str) -> bool:

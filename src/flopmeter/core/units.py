@@ -51,6 +51,4 @@ def parse_size(text: str | int | float, what: str = "size", *, k: int = 1024) ->
         value = Decimal(re.sub("[_,]", "", whole) + fraction + exponent) * k ** _POWERS[suffix.lower()]
         if value >= 1 and value == int(value):
             return int(value)
-    raise InputError(
-        f"{text!r} is not a valid {what}. Give a positive whole number, such as 8192, 8_192, 8k or 15T."
-    )
+    raise InputError(f"{text!r} is not a valid {what}. Give a positive whole number, such as 8192, 8_192, 8k or 15T.")

@@ -23,8 +23,7 @@ def expression(polynomial: Polynomial, name_of: Callable[[Apply], str] | None = 
     def term(monomial: Monomial, times: int) -> str:
         powers = [(factor, len(list(run))) for factor, run in itertools.groupby(monomial)]
         factors = [
-            text_of(factor) + (str(power).translate(_SUPERSCRIPTS) if power > 1 else "")
-            for factor, power in powers
+            text_of(factor) + (str(power).translate(_SUPERSCRIPTS) if power > 1 else "") for factor, power in powers
         ]
         return "·".join(factors if abs(times) == 1 and factors else [str(abs(times)), *factors])
 
@@ -54,19 +53,13 @@ def _condition(condition: Condition) -> str:
 
 def region(where: Region) -> str:
     parts = [
-        f"{name} = {low}"
-        if low == high
-        else f"{name} ≥ {low}"
-        if high is None
-        else f"{low} ≤ {name} ≤ {high}"
+        f"{name} = {low}" if low == high else f"{name} ≥ {low}" if high is None else f"{low} ≤ {name} ≤ {high}"
         for name, (low, high) in where.ranges.items()
     ]
     conditions = sorted(map(_condition, where.conditions), key=len)
     shown = [condition for condition in conditions[:_MOST_CONDITIONS] if len(condition) < 60]
     hidden = len(conditions) - len(shown)
-    return ", ".join([*parts, *shown]) + (
-        f", and {hidden} more condition{'s' * (hidden > 1)}" if hidden else ""
-    )
+    return ", ".join([*parts, *shown]) + (f", and {hidden} more condition{'s' * (hidden > 1)}" if hidden else "")
 
 
 def formula(
@@ -80,20 +73,14 @@ def formula(
     sections = [wrapped(f"{title}: {provenance.mode}" if provenance.mode else title)]
     sections += [_piece(where, totals, "≥" if unknown else "=") for where, totals in pieces]
     unknowns = (
-        wrapped(f"These are lower bounds, because some ops have no rule: {', '.join(unknown)}.")
-        if unknown
-        else []
+        wrapped(f"These are lower bounds, because some ops have no rule: {', '.join(unknown)}.") if unknown else []
     )
-    return "\n\n".join(
-        "\n".join(lines) for lines in (*sections, unknowns + note_lines(tuple(notes))) if lines
-    )
+    return "\n\n".join("\n".join(lines) for lines in (*sections, unknowns + note_lines(tuple(notes))) if lines)
 
 
 def _piece(where: Region, totals: Mapping[str, Polynomial], relation: str) -> list[str]:
     shown = {name: totals[name] for name in ("matmul_flops", "flops")}
-    floors = list(
-        dict.fromkeys(f for total in shown.values() for f in total.factors() if isinstance(f, Apply))
-    )
+    floors = list(dict.fromkeys(f for total in shown.values() for f in total.factors() if isinstance(f, Apply)))
     is_long = len(expression(totals["flops"])) > _LONGEST_INLINE
     short_names = {factor: f"t{number}" for number, factor in enumerate(floors, 1)} if is_long else {}
     name_of = short_names.__getitem__ if short_names else None

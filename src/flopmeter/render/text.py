@@ -93,9 +93,7 @@ def _figures(tables: Tables) -> list[Figure]:
     )
     trainable = "all" if totals.trainable_params == totals.params else format_count(totals.trainable_params)
     held = f"tied ones once; {trainable} trainable; {format_amount(totals.param_bytes, 'B')}"
-    figures.append(
-        ("Parameters", format_count(totals.params), held if totals.params else "in the modules that ran")
-    )
+    figures.append(("Parameters", format_count(totals.params), held if totals.params else "in the modules that ran"))
     if totals.active_params != totals.params:
         figures.append(
             (
@@ -129,9 +127,7 @@ def _language_figures(tables: Tables, bound: str) -> list[Figure]:
         factor = 6 if any(row.phase == "backward" for row in tables.rows) else 2
         if totals.active_params:
             ratio = totals.flops / (factor * totals.active_params * tokens)
-            figures.append(
-                (f"Ratio to {factor}ND", f"{ratio:.3f}", f"FLOPs / ({factor} × active parameters × tokens)")
-            )
+            figures.append((f"Ratio to {factor}ND", f"{ratio:.3f}", f"FLOPs / ({factor} × active parameters × tokens)"))
     if "run_flops" in extra and "run_tokens" in extra:
         days = (
             f"{extra['run_flops'] / 8.64e19:,.4g}"
@@ -160,15 +156,9 @@ def _grouped(tables: Tables, label: str) -> list[str]:
     whole = sum(cost.flops for cost in costs.values())
     lines = [
         [
-            name
-            + (
-                " (unknown)" if label == "op" and any(row.status == "unknown" for row in groups[name]) else ""
-            ),
+            name + (" (unknown)" if label == "op" and any(row.status == "unknown" for row in groups[name]) else ""),
             f"{cost.calls:,}",
-            *(
-                format_amount(amount) if amount else "-"
-                for amount in (cost.flops, cost.hardware_flops, cost.other_ops)
-            ),
+            *(format_amount(amount) if amount else "-" for amount in (cost.flops, cost.hardware_flops, cost.other_ops)),
             format_amount(cost.bytes, "B") if cost.bytes else "-",
             f"{cost.flops / whole:.1%}" if whole else "-",
         ]
@@ -193,15 +183,11 @@ def notes(texts: tuple[str, ...]) -> list[str]:
 def unknown_ops(tables: Tables) -> list[str]:
     unknown = tables.unknown()
     missing = {entry.op: entry for entry in tables.missing}
-    lines = [
-        f"{len(unknown)} op{' is' if len(unknown) == 1 else 's are'} unknown, so the totals are lower bounds:"
-    ]
+    lines = [f"{len(unknown)} op{' is' if len(unknown) == 1 else 's are'} unknown, so the totals are lower bounds:"]
     for op in unknown:
         modules = list(
             dict.fromkeys(
-                row.module or "the top level"
-                for row in tables.rows
-                if row.op == op and row.status == "unknown"
+                row.module or "the top level" for row in tables.rows if row.op == op and row.status == "unknown"
             )
         )
         places = ", ".join(modules[:3]) + (f" and {len(modules) - 3} more" if modules[3:] else "")

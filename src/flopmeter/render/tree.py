@@ -87,9 +87,7 @@ def _folded(branch: Branch) -> list[list[Branch]]:
             is_numbered = _split_number(child.name)[1] is not None
             # In a flat stack of different layers, folding only neighbours keeps the order readable.
             candidates = alike if len({sibling.type for sibling in siblings}) == 1 else alike[-1:]
-            twins = next(
-                (group for group in candidates if is_numbered and group[0].likeness == child.likeness), None
-            )
+            twins = next((group for group in candidates if is_numbered and group[0].likeness == child.likeness), None)
             if twins is None:
                 alike.append([child])
             else:
@@ -148,9 +146,7 @@ def module_tree(tables: Tables, depth: int | None) -> list[str]:
         ]
 
     header = ["Module", "Type", "Output", "Params", *(phase.capitalize() for phase in phases), "Share"]
-    table = columns(
-        header, [cells(root.type or "(all)", root, 1), *(cells(*line) for line in lines)], texts=3
-    )
+    table = columns(header, [cells(root.type or "(all)", root, 1), *(cells(*line) for line in lines)], texts=3)
     legend = "Work is in FLOPs, children included."
     if any(times > 1 for _, _, times in lines):
         legend += " A ×N line shows one of the N, and the share of all N."

@@ -38,9 +38,7 @@ class Formula:
     def __call__(self, /, **sizes: int) -> Report:
         if sizes.keys() != self._name_set:
             wanted = ", ".join(f"{name}=..." for name in self.names)
-            raise InputError(
-                f"This formula takes ({wanted}), and was given {', '.join(sizes) or 'no sizes'}."
-            )
+            raise InputError(f"This formula takes ({wanted}), and was given {', '.join(sizes) or 'no sizes'}.")
         values: dict[Factor, int] = {name: whole_size(name, size) for name, size in sizes.items()}
         for piece in self.pieces:
             if piece.region.contains(values):

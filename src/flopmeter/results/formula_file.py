@@ -74,15 +74,11 @@ def encode_formula(names: Sequence[str], pieces: Sequence[Piece]) -> str:
             "ranges": region.ranges,
             "conditions": [[number(polynomial), relation] for polynomial, relation in region.conditions],
             **context_of(tables.context),
-            "rows": [
-                labels._asdict() | {"cost": [*map(number, costs)]} for labels, costs in tables.rows.items()
-            ],
+            "rows": [labels._asdict() | {"cost": [*map(number, costs)]} for labels, costs in tables.rows.items()],
         }
         for region, tables in pieces
     ]
-    return as_json(
-        {"format": FORMAT, "version": VERSION, "sizes": names, "polynomials": polynomials, "pieces": saved}
-    )
+    return as_json({"format": FORMAT, "version": VERSION, "sizes": names, "polynomials": polynomials, "pieces": saved})
 
 
 def decode_formula(content: dict[str, Any]) -> tuple[list[str], list[Piece]]:
@@ -135,16 +131,9 @@ class _Polynomials:
             depth=max((part.depth for parts in extents for part in parts), default=0),
         )
         is_huge = any(times.bit_length() > 256 for times, _ in terms)
-        if (
-            is_huge
-            or extent.degree > _HIGHEST_DEGREE
-            or extent.length > _LARGEST_EXPRESSION
-            or extent.depth > _DEEPEST
-        ):
+        if is_huge or extent.degree > _HIGHEST_DEGREE or extent.length > _LARGEST_EXPRESSION or extent.depth > _DEEPEST:
             raise ValueError(f"polynomial {len(self._read)} is far larger than any model's")
-        self._read.append(
-            Polynomial({product_of(tuple(f for f, _ in factors)): times for times, factors in terms})
-        )
+        self._read.append(Polynomial({product_of(tuple(f for f, _ in factors)): times for times, factors in terms}))
         self._extents.append(extent)
 
     def _factor(self, saved: str | _SavedApply) -> tuple[Factor, _Extent]:
@@ -156,6 +145,4 @@ class _Polynomials:
         if factor.function == "floor" and factor.right.constant == 0:
             raise ValueError("it divides by zero")
         left, right = self._extents[saved.left], self._extents[saved.right]
-        return factor, _Extent(
-            max(left.degree, 1), left.length + right.length, 1 + max(left.depth, right.depth)
-        )
+        return factor, _Extent(max(left.degree, 1), left.length + right.length, 1 + max(left.depth, right.depth))

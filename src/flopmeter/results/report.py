@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -163,16 +163,12 @@ class Report:
         for row in self.rows:
             rows.setdefault(getattr(row, label), []).append(row)
         if label != "module":
-            return {
-                name: self._part(tuple(own), self.parameters, f"{label} {name}") for name, own in rows.items()
-            }
+            return {name: self._part(tuple(own), self.parameters, f"{label} {name}") for name, own in rows.items()}
         parameters: dict[str, list[Parameter]] = {}
         for parameter in self.parameters:  # a tied parameter goes to the first module that holds it
             parameters.setdefault(parameter.modules[0], []).append(parameter)
         return {
-            name: self._part(
-                tuple(rows.get(name, ())), tuple(parameters.get(name, ())), f"module {name}, alone"
-            )
+            name: self._part(tuple(rows.get(name, ())), tuple(parameters.get(name, ())), f"module {name}, alone")
             for name in self._module_names()
             if name in rows or name in parameters
         }
@@ -186,20 +182,14 @@ class Report:
     __iter__ = None  # without this, Python would iterate by indexing with 0, 1, 2
 
     def _module_names(self) -> dict[str, None]:
-        return dict.fromkeys(
-            ["", *(module.name for module in self.modules), *(row.module for row in self.rows)]
-        )
+        return dict.fromkeys(["", *(module.name for module in self.modules), *(row.module for row in self.rows)])
 
     def _precision(self, name: str) -> str:
-        return _checked(
-            "precision", precision_name(name), [*PRECISIONS, *{row.precision for row in self.rows}]
-        )
+        return _checked("precision", precision_name(name), [*PRECISIONS, *{row.precision for row in self.rows}])
 
     def _part(self, rows: tuple[Row, ...], parameters: tuple[Parameter, ...], selection: str) -> Report:
         provenance = replace(self.provenance, selection=selection)
-        return Report(
-            replace(self.tables, rows=rows, parameters=parameters, provenance=provenance, figures={})
-        )
+        return Report(replace(self.tables, rows=rows, parameters=parameters, provenance=provenance, figures={}))
 
     def table(self, depth: int | None = None, by: str = "module") -> str:
         """The printed report, with the module tree cut at `depth`, or grouped by another label."""
@@ -215,6 +205,9 @@ class Report:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Report) and self.tables == other.tables
 
+    def __reduce__(self) -> tuple[type[Report], tuple[Tables]]:
+        return Report, (self.tables,)
+
     def __hash__(self) -> int:
         return hash(self.totals)
 
@@ -223,6 +216,28 @@ class Report:
 
     def _repr_html_(self) -> str:
         return text.as_html(self.table())
+
+
+class DeferredReport(Report):
+    """Makes its rows when they are first needed, since often only a total is."""
+
+    def __init__(
+        self,
+        context: Tables,
+        rows: Callable[[], tuple[Row, ...]],
+        rows_for_totals: Callable[[], tuple[Row, ...]],
+    ) -> None:
+        self._context = context
+        self._rows = rows
+        self._rows_for_totals = rows_for_totals
+
+    @cached_property
+    def tables(self) -> Tables:
+        return replace(self._context, rows=self._rows())
+
+    @cached_property
+    def totals(self) -> Totals:
+        return replace(self._context, rows=self._rows_for_totals()).totals()
 
 
 def _listed(labels: Any) -> list[Any]:

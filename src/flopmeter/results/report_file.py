@@ -107,11 +107,7 @@ def as_json(content: dict[str, Any]) -> str:
             return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
         return json.dumps(value)
 
-    return (
-        "{\n"
-        + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items())
-        + "\n}\n"
-    )
+    return "{\n" + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items()) + "\n}\n"
 
 
 def encode_report(tables: Tables) -> str:
@@ -144,7 +140,5 @@ def decode_report(content: dict[str, Any]) -> Tables:
     tables = saved.tables(rows)
     for name, total in tables.totals()._asdict().items():
         if saved.totals.get(name) != total:
-            raise ValueError(
-                f"its rows add up to {name} = {total}, but its totals say {saved.totals.get(name)}"
-            )
+            raise ValueError(f"its rows add up to {name} = {total}, but its totals say {saved.totals.get(name)}")
     return tables

@@ -50,15 +50,10 @@ class SymbolicTables:
 
     @cached_property
     def totals(self) -> dict[str, Polynomial]:
-        sums = {
-            name: summed(costs[index] for costs in self.rows.values())
-            for index, name in enumerate(Cost._fields)
-        }
+        sums = {name: summed(costs[index] for costs in self.rows.values()) for index, name in enumerate(Cost._fields)}
         return {
             "flops": sums["flops"],
-            "matmul_flops": summed(
-                costs[0] for labels, costs in self.rows.items() if labels.kind == "matmul"
-            ),
+            "matmul_flops": summed(costs[0] for labels, costs in self.rows.items() if labels.kind == "matmul"),
             "dense_flops": sums["dense_flops"],
             "hardware_flops": sums["hardware_flops"],
             "other_ops": sums["other_ops"],
@@ -94,9 +89,7 @@ class EvaluatedReport(Report):
         context = self._source.context
         sizes = ", ".join(f"{name}={size}" for name, size in self._values.items() if isinstance(name, str))
         provenance: Provenance = replace(context.provenance, inputs=(self._inputs or sizes,))
-        return replace(
-            context, rows=self._source.rows_at(self._values), provenance=provenance, figures=self._figures
-        )
+        return replace(context, rows=self._source.rows_at(self._values), provenance=provenance, figures=self._figures)
 
     @property
     def matmul_flops(self) -> int:

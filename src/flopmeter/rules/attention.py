@@ -16,9 +16,7 @@ from flopmeter.rules.work import Part, Work
 Arguments = dict[str, Any]
 
 _FORWARD = "2(d_qk + d_v) + 6 per pair that the mask lets through, and 2 more with dropout."
-_BACKWARD = (
-    "Per pair, where required: 2·d_v for dV, 2·d_v + 5 for the scores' gradient, 2·d_qk each for dQ and dK."
-)
+_BACKWARD = "Per pair, where required: 2·d_v for dV, 2·d_v + 5 for the scores' gradient, 2·d_qk each for dQ and dK."
 _UNREADABLE_LENGTHS = "Packed sequence lengths could not be read, so each sequence counts at the longest."
 
 
@@ -142,9 +140,7 @@ _register(
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
     _scaled_dot_product_fused_attention_overrideable_backward""",
 )
-_register(
-    _heads_first_flash, "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward"
-)
+_register(_heads_first_flash, "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward")
 _register(
     _flash,
     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace",
@@ -152,9 +148,7 @@ _register(
 )
 _register(_efficient, "_efficient_attention_forward", "_efficient_attention_backward")
 _register(_cudnn, "_cudnn_attention_forward", "_cudnn_attention_backward")
-_register(
-    _varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward"
-)
+_register(_varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward")
 
 
 @ops("higher_order::flex_attention")

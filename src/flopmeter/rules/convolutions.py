@@ -73,8 +73,6 @@ def plain_backward(
 
 
 @ops("mps_convolution_transpose_backward")
-def transposed_backward(
-    self: Operand, grad_output: Operand, weight: Operand, output_mask: Sequence[bool]
-) -> Work:
+def transposed_backward(self: Operand, grad_output: Operand, weight: Operand, output_mask: Sequence[bool]) -> Work:
     """As `convolution_backward`."""
     return convolution_backward(grad_output, self, weight, True, [*output_mask, False])

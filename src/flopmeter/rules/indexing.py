@@ -35,9 +35,7 @@ def _with_mean(work: Work, reduce: str | None, target: Operand) -> Work:
 
 
 @ops("scatter scatter_reduce")
-def scatter(
-    x: Operand, index: Operand, in_place: bool, src: Operand | None = None, reduce: str | None = None
-) -> Work:
+def scatter(x: Operand, index: Operand, in_place: bool, src: Operand | None = None, reduce: str | None = None) -> Work:
     """Bytes only; with a reduction, 1 per source element, and a mean adds 1 per result."""
     sources = [index, src and Operand.dense(index.shape, src.dtype, src.itemsize)]
     return _with_mean(_update(x, index.numel, sources, in_place, steps=reduce is not None), reduce, x)
@@ -75,7 +73,8 @@ def index_put(
 ) -> Work:
     """Bytes only; 1 per indexed element when it accumulates."""
     sizes = iter(x.shape)
-    untouched_axes, index_shapes, is_exact = 1, [], True
+    index_shapes: list[tuple[int, ...]] = []
+    untouched_axes, is_exact = 1, True
     for index in indices:
         if index is None:
             untouched_axes *= next(sizes)
@@ -90,9 +89,7 @@ def index_put(
             index_shapes.append(index.shape)
     aligned = itertools.zip_longest(*(shape[::-1] for shape in index_shapes), fillvalue=1)
     picks = math.prod(next((size for size in axis if size != 1), 1) for axis in aligned)
-    work = _update(
-        x, picks * untouched_axes * math.prod(sizes), [indices, values], in_place, steps=accumulate
-    )
+    work = _update(x, picks * untouched_axes * math.prod(sizes), [indices, values], in_place, steps=accumulate)
     return work if is_exact else work.estimated()
 
 
@@ -131,9 +128,7 @@ def embedding_bag(
 
 
 @ops("_embedding_bag_backward _embedding_bag_dense_backward")
-def embedding_bag_backward(
-    grad: Operand, indices: Operand, mode: int, per_sample_weights: Operand | None
-) -> Work:
+def embedding_bag_backward(grad: Operand, indices: Operand, mode: int, per_sample_weights: Operand | None) -> Work:
     """1 per picked element, and 1 more for a mean or sample weights. A max adds 1 per output."""
     if mode == _BAG_MAX:
         return Work.reduction(grad.numel)

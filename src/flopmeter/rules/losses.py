@@ -39,9 +39,7 @@ for _row in _TABLE:
 
 
 @ops("binary_cross_entropy_with_logits")
-def cross_entropy_with_logits(
-    x: Operand, weight: Operand | None, pos_weight: Operand | None, reduction: int
-) -> Work:
+def cross_entropy_with_logits(x: Operand, weight: Operand | None, pos_weight: Operand | None, reduction: int) -> Work:
     """5 per element: (1 − y)·x − log(sigmoid(x)). 1 more for a weight, 3 for `pos_weight`; then the mean."""
     steps = 5 + (weight is not None) + 3 * (pos_weight is not None)
     return Work.elementwise(steps * x.numel) + _reduced(x.numel, reduction)
@@ -99,9 +97,7 @@ def connectionist_temporal(
     return Work.reduction(12 * cells if grad is None else 24 * cells + 4 * log_probs.numel).estimated()
 
 
-@ops(
-    within("torch_nn", "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction")
-)
+@ops(within("torch_nn", "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction"))
 def linear_cross_entropy(
     input: Operand,
     linear_weight: Operand,

@@ -11,9 +11,7 @@ from flopmeter.rules.work import Work
 Tensors = Sequence[Operand]
 
 
-def _step(
-    params: Tensors, grads: Tensors, state: object, steps: int, maximize: bool, grad_scale: object
-) -> Work:
+def _step(params: Tensors, grads: Tensors, state: object, steps: int, maximize: bool, grad_scale: object) -> Work:
     is_scaled = grad_scale is not None
     flops = (steps + maximize + is_scaled) * sum(parameter.numel for parameter in params)
     written = bytes_of(params, state, grads if is_scaled else None)

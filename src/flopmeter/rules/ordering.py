@@ -64,9 +64,7 @@ def _search(queries: int, entries: int) -> Work:
 
 
 @ops("searchsorted bucketize")
-def binary_search(
-    result: Operand, sorted_sequence: Operand | None = None, boundaries: Operand | None = None
-) -> Work:
+def binary_search(result: Operand, sorted_sequence: Operand | None = None, boundaries: Operand | None = None) -> Work:
     """log2(n) comparisons per query, among n boundaries."""
     return _search(result.numel, first([sorted_sequence, boundaries]).size(-1))
 

@@ -49,9 +49,7 @@ class Pairs:
     notes: tuple[str, ...] = ()
 
     @staticmethod
-    def in_band(
-        planes: int, queries: int, keys: int, low: int | None = None, high: int | None = None
-    ) -> Pairs:
+    def in_band(planes: int, queries: int, keys: int, low: int | None = None, high: int | None = None) -> Pairs:
         needed = planes * band_pairs(queries, keys, low, high)
         return Pairs(needed, planes * queries * keys, needed)
 
@@ -89,9 +87,7 @@ class Pairs:
         """The required gradients. A fused kernel rebuilds the scores and computes all three regardless."""
         d_qk, d_v = query.size(-1), value.size(-1)
         scores = query.requires_grad or key.requires_grad or (bias is not None and bias.requires_grad)
-        products = 2 * d_v * (value.requires_grad + scores) + 2 * d_qk * (
-            query.requires_grad + key.requires_grad
-        )
+        products = 2 * d_v * (value.requires_grad + scores) + 2 * d_qk * (query.requires_grad + key.requires_grad)
         softmax = SOFTMAX_BACKWARD_FLOPS + DROPOUT_FLOPS * dropout
         parts = (
             self._part("matmul", products, 2 * (3 * d_qk + 2 * d_v)),

@@ -51,9 +51,7 @@ def _register_with_gradients(axes: int, extra_adaptive_backward: str) -> None:
         flops = (_window(kernel_size, axes) + 1) * grad_output.numel
         return Work.reduction(flops).moving(read=grad_output.nbytes)
 
-    @ops(
-        f"_adaptive_avg_pool{d}_backward {extra_adaptive_backward}", "k + 1 per output, for each window's k."
-    )
+    @ops(f"_adaptive_avg_pool{d}_backward {extra_adaptive_backward}", "k + 1 per output, for each window's k.")
     def adaptive_average_backward(grad_output: Operand, self: Operand) -> Work:
         flops = _adaptive_taps(self, grad_output, axes) + grad_output.numel
         return Work.reduction(flops).moving(read=grad_output.nbytes)

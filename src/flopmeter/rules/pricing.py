@@ -78,7 +78,7 @@ def charges_of(work: Work, call: Call) -> list[Charge]:
         written = bytes_of(results, [call.arguments[name] for name in call.mutated])
     is_free = not work.parts and work.bytes_read == 0 and work.bytes_written == 0
     status: Status = "free" if is_free else "estimated" if work.is_estimate else "counted"
-    charges = []
+    charges: list[Charge] = []
     for part in work.parts or (Part("movement"),):
         precision = part.precision or _precision(part.kind, inputs, results)
         kind, cost = part.kind, Cost(*map(_whole, part[1:5]))
@@ -136,8 +136,7 @@ def _unrolled(call: Call) -> Iterator[Call]:
     count = next(len(value) for value in call.arguments.values() if isinstance(value, (list, tuple)))
     for index in range(count):
         arguments = {
-            name: value[index] if isinstance(value, (list, tuple)) else value
-            for name, value in call.arguments.items()
+            name: value[index] if isinstance(value, (list, tuple)) else value for name, value in call.arguments.items()
         }
         for spelling in ("scalar", "scalars"):
             if spelling in arguments:

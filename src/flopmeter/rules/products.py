@@ -67,9 +67,7 @@ def addr(result: Operand, beta: float, alpha: float) -> Work:
 
 
 @ops("_addmm_activation")
-def addmm_activation(
-    mat1: Operand, mat2: Operand, result: Operand, beta: float, alpha: float, use_gelu: bool
-) -> Work:
+def addmm_activation(mat1: Operand, mat2: Operand, result: Operand, beta: float, alpha: float, use_gelu: bool) -> Work:
     """As `addmm`, plus ReLU or GELU."""
     activation = Work.elementwise((5 if use_gelu else 1) * result.numel)
     return _product(mat1, mat2) + _scaled_sum(result, beta, alpha) + activation

@@ -40,8 +40,7 @@ _register_linear(
     activation=1,
 )
 _register_linear(
-    within("quantized", "linear_dynamic_fp16 linear_dynamic_fp16_unpacked_weight")
-    + "onednn::linear_dynamic_fp16",
+    within("quantized", "linear_dynamic_fp16 linear_dynamic_fp16_unpacked_weight") + "onednn::linear_dynamic_fp16",
     None,
     activation=0,
 )
@@ -131,9 +130,7 @@ def observe_and_fake_quantise(x: Operand) -> Work:
     return Work.elementwise(7 * x.numel) + Work.reduction(2 * x.numel)
 
 
-@ops(
-    "_fake_quantize_learnable_per_tensor_affine_backward _fake_quantize_learnable_per_channel_affine_backward"
-)
+@ops("_fake_quantize_learnable_per_tensor_affine_backward _fake_quantize_learnable_per_channel_affine_backward")
 def learnable_fake_quantise_backward(grad: Operand) -> Work:
     """About 14 per element: quantising again, and three gradients."""
     return Work.elementwise(14 * grad.numel).estimated()

@@ -63,11 +63,7 @@ class Layer:
         projection = self.tokens * self.hidden * self.projected * (1 + of_weights[-1])
         biases = 2 * self.tokens * self._gate_units * (self.has_biases and any(of_weights))
         products = Work.macs(self._gate_units * per_gate_unit + projection)
-        return (
-            products
-            + Work.elementwise(self.tokens * self.hidden * self.cell.backward)
-            + Work.reduction(biases)
-        )
+        return products + Work.elementwise(self.tokens * self.hidden * self.cell.backward) + Work.reduction(biases)
 
 
 def _stack(
@@ -84,9 +80,7 @@ def _stack_forward(stack: Iterator[Layer]) -> Work:
     return sum((layer.forward() for layer in stack), Work())
 
 
-def _stack_backward(
-    stack: list[Layer], layers: int, x: Operand, state: object, weights: Sequence[Operand]
-) -> Work:
+def _stack_backward(stack: list[Layer], layers: int, x: Operand, state: object, weights: Sequence[Operand]) -> Work:
     directions, per_layer = len(stack) // layers, len(weights) // len(stack)
     of_state = first(state).requires_grad
     flows_below = x.requires_grad
@@ -94,9 +88,7 @@ def _stack_backward(
     for depth in range(layers):
         of_input = flows_below
         for index in range(depth * directions, (depth + 1) * directions):
-            required = [
-                weight.requires_grad for weight in weights[index * per_layer : (index + 1) * per_layer]
-            ]
+            required = [weight.requires_grad for weight in weights[index * per_layer : (index + 1) * per_layer]]
             if of_input or any(required) or any(part.requires_grad for part in operands_in(state)):
                 work += stack[index].backward(of_input, of_state, required)
                 flows_below = True
@@ -124,9 +116,7 @@ def mkldnn_layer_backward(
 ) -> Work:
     """The forward products for each required gradient, plus the cell's elementwise steps."""
     layer = Layer(_BY_MODE[mode], input.rows, hx_.rows, input.size(-1), hidden_size, has_biases)
-    return layer.backward(
-        input.requires_grad, hx_.requires_grad, [weight1.requires_grad, weight2.requires_grad]
-    )
+    return layer.backward(input.requires_grad, hx_.requires_grad, [weight1.requires_grad, weight2.requires_grad])
 
 
 @ops("_cudnn_rnn miopen_rnn")
@@ -183,13 +173,8 @@ def _in_int8(layers: list[Layer], x: Operand, state: object, dtype: str | None =
     """Packed weights are opaque, so their bytes come from the layers' sizes."""
     is_half = dtype == "fp16"
     work = _stack_forward(iter(layers))
-    parts = (
-        part._replace(precision="int8") if part.kind == "matmul" and not is_half else part
-        for part in work.parts
-    )
-    return Work(tuple(parts)).moving(
-        read=bytes_of(x, state) + sum(layer.weights for layer in layers) * (1 + is_half)
-    )
+    parts = (part._replace(precision="int8") if part.kind == "matmul" and not is_half else part for part in work.parts)
+    return Work(tuple(parts)).moving(read=bytes_of(x, state) + sum(layer.weights for layer in layers) * (1 + is_half))
 
 
 def _register_quantised(cell: Cell, stacks: str, cells: str) -> None:
@@ -205,9 +190,7 @@ def _register_quantised(cell: Cell, stacks: str, cells: str) -> None:
 
 _register_quantised(LSTM, "quantized_lstm", "quantized::quantized_lstm_cell_dynamic")
 _register_quantised(GRU, "quantized_gru", "quantized::quantized_gru_cell_dynamic")
-_register_quantised(
-    PLAIN, "", "quantized::quantized_rnn_relu_cell_dynamic quantized::quantized_rnn_tanh_cell_dynamic"
-)
+_register_quantised(PLAIN, "", "quantized::quantized_rnn_relu_cell_dynamic quantized::quantized_rnn_tanh_cell_dynamic")
 
 
 def _register_gates(cell: Cell, forward: str, backward: str) -> None:

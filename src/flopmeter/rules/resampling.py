@@ -9,9 +9,7 @@ from flopmeter.rules.operand import Operand, bytes_of
 from flopmeter.rules.registry import ops
 from flopmeter.rules.work import Work
 
-_NEAREST = [
-    f"{stem}{axes}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)
-]
+_NEAREST = [f"{stem}{axes}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for axes in (1, 2, 3)]
 _TAPS_PER_AXIS = (2, 1, 4)  # grid_sample's modes: linear, nearest, cubic
 
 

@@ -40,9 +40,7 @@ def deformable_convolution_backward(
     return products + Work.elementwise(sampling) + Work.reduction(grad.numel * bias.requires_grad)
 
 
-def _bin_points(
-    rois: Operand, pooled: Operand, spatial_scale: float, sampling_ratio: int
-) -> tuple[int, bool]:
+def _bin_points(rois: Operand, pooled: Operand, spatial_scale: float, sampling_ratio: int) -> tuple[int, bool]:
     """The points in all bins together, and whether that is exact. By default they follow each box's size."""
     if sampling_ratio > 0:
         return sampling_ratio**2 * pooled.numel, True

@@ -33,9 +33,7 @@ def load_config(source: FilePath, trust_remote_code: bool = False) -> Any:
     is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     if not is_known and "auto_map" in content:
         if not trust_remote_code:
-            raise InputError(
-                f"{origin} needs remote code: transformers has no model of type {model_type!r}. {_REMOTE}"
-            )
+            raise InputError(f"{origin} needs remote code: transformers has no model of type {model_type!r}. {_REMOTE}")
         with _explained(f"The remote code of {origin} did not load"):
             return transformers.AutoConfig.from_pretrained(origin, trust_remote_code=True)
     if not isinstance(model_type, str):
@@ -88,9 +86,7 @@ def _check_counts(content: dict[str, Any], path: Path) -> None:
         if isinstance(value, dict):
             _check_counts(value, path)
         elif _COUNTS.fullmatch(key) and isinstance(value, (int, float)) and value > _MOST_PARTS:
-            raise InputError(
-                f"{path} has {key} = {value}, past the limit of {_MOST_PARTS:,}. Check that value."
-            )
+            raise InputError(f"{path} has {key} = {value}, past the limit of {_MOST_PARTS:,}. Check that value.")
 
 
 @contextlib.contextmanager
@@ -136,20 +132,17 @@ def build_model(
     **options: Any,
 ) -> nn.Module:
     """`factory` is an auto class. transformers writes its options into the config, so it gets a copy."""
-    with _explained(f"The {config.model_type} model could not be built from its config"), quietly():
-        with torch.random.fork_rng(devices=[]), torch.device(device):
-            model: nn.Module = factory.from_config(
-                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
-            )
+    failure = f"The {config.model_type} model could not be built from its config"
+    with _explained(failure), quietly(), torch.random.fork_rng(devices=[]), torch.device(device):
+        model: nn.Module = factory.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
+        )
     return model.to(device)  # a few old models make their weights in ways that ignore the device
 
 
 def longest_input(config: Any) -> int | None:
     text = config.get_text_config()
-    lengths = (
-        getattr(text, name, None)
-        for name in ("max_position_embeddings", "max_target_positions", "max_seq_len")
-    )
+    lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_target_positions", "max_seq_len"))
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 

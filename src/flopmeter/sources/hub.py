@@ -24,9 +24,7 @@ def hub_workload(name: str, config: Any, request: Request) -> Workload:
     if request.task == "decode":
         request.refuse(f"a {config.model_type} model", task=_FOR_DECODERS)
     dtype = request.dtype or configs.dtype_of(config)
-    model: Any = configs.build_model(
-        _factory(config), config, dtype, request.trust_remote_code, request.device
-    )
+    model: Any = configs.build_model(_factory(config), config, dtype, request.trust_remote_code, request.device)
     configs.keep_every_layer(model)
     specs = _input_specs(model, request)
     inputs = {key: spec.tensor(dtype, request.device) for key, spec in specs.items()}
@@ -81,9 +79,7 @@ def _input_specs(model: Any, request: Request) -> dict[str, InputSpec]:
         for name, spec in zip(names, request.inputs, strict=False)
     }
     batch = request.inputs[0].shape[0] if request.inputs else batch
-    if request.seq and not any(
-        name.endswith("ids") or name == "input_values" for name in names if name not in given
-    ):
+    if request.seq and not any(name.endswith("ids") or name == "input_values" for name in names if name not in given):
         request.refuse(type(model).__name__, seq="Give the shape with --input.")
     return {name: given.get(name) or _usual_input(name, config, batch, request.seq) for name in names}
 
@@ -111,16 +107,10 @@ def _usual_input(name: str, config: Any, batch: int, seq: int | None) -> InputSp
         if hasattr(holder, "num_mel_bins") and hasattr(holder, "max_length"):  # a spectrogram
             return InputSpec((batch, holder.max_length, holder.num_mel_bins))
         return InputSpec((batch, seq or _USUAL_SAMPLES))
-    if (
-        name == "input_features"
-        and hasattr(holder, "num_mel_bins")
-        and hasattr(holder, "max_source_positions")
-    ):
+    if name == "input_features" and hasattr(holder, "num_mel_bins") and hasattr(holder, "max_source_positions"):
         return InputSpec((batch, holder.num_mel_bins, 2 * holder.max_source_positions))
     for key in (
-        ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
-        if name == "input_features"
-        else ()
+        ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins") if name == "input_features" else ()
     ):
         if hasattr(holder, key):
             return InputSpec((batch, _USUAL_FRAMES, getattr(holder, key)))

@@ -20,9 +20,7 @@ from flopmeter.sources.vision import timm_workload, torchvision_workload
 from flopmeter.sources.workload import Request, Workload
 
 _SCRIPT = re.compile(r"(.+\.py):(\w+)")
-_FORMS = (
-    "Write torchvision:NAME, timm:NAME, hf:ID, file.py:function, or the path of a config.json or its folder."
-)
+_FORMS = "Write torchvision:NAME, timm:NAME, hf:ID, file.py:function, or the path of a config.json or its folder."
 
 
 def count_named(name: str, request: Request) -> Report:
@@ -30,9 +28,7 @@ def count_named(name: str, request: Request) -> Report:
         raise InputError(f"--backward means --task train, and cannot go with --task {request.task}.")
     found = resolve(name, request)
     if isinstance(found, Workload):
-        return _renamed(
-            _count_workload(found, request.backward or request.task == "train"), found.name, found.notes
-        )
+        return _renamed(_count_workload(found, request.backward or request.task == "train"), found.name, found.notes)
     return _renamed(_count_language_model(found, request), name)
 
 
@@ -63,9 +59,7 @@ def _guess(name: str) -> str:
     if re.fullmatch(r"\w+", name):
         return f"Did you mean torchvision:{name}, timm:{name} or hf:{name}? "
     return (
-        f"Did you mean hf:{name}? "
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".json")
-        else ""
+        f"Did you mean hf:{name}? " if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(".json") else ""
     )
 
 
@@ -95,6 +89,4 @@ def _count_language_model(config: Any, request: Request) -> Report:
 
 def _renamed(report: Report, name: str, notes: tuple[str, ...] = ()) -> Report:
     tables = report.tables
-    return Report(
-        replace(tables, provenance=replace(tables.provenance, model=name), notes=(*notes, *tables.notes))
-    )
+    return Report(replace(tables, provenance=replace(tables.provenance, model=name), notes=(*notes, *tables.notes)))

@@ -31,9 +31,7 @@ def script_workload(file: str, function: str, request: Request) -> Workload:
         raise InputError(f"{name} raised {summarise(error)}. It is called with no arguments.") from error
     model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
     if not callable(model):
-        raise InputError(
-            f"{name} returned {type(built).__name__}. It must return a model, or (model, inputs)."
-        )
+        raise InputError(f"{name} returned {type(built).__name__}. It must return a model, or (model, inputs).")
     weight = None
     if isinstance(model, nn.Module):
         model = model if request.dtype is None else model.to(request.dtype)
@@ -41,17 +39,12 @@ def script_workload(file: str, function: str, request: Request) -> Workload:
     if request.inputs:
         dtype = request.dtype or (torch.float32 if weight is None else weight.dtype)
         inputs = tuple(
-            spec.tensor(dtype, torch.device("cpu") if weight is None else weight.device)
-            for spec in request.inputs
+            spec.tensor(dtype, torch.device("cpu") if weight is None else weight.device) for spec in request.inputs
         )
     elif inputs is None and isinstance(model, nn.Module):
-        raise InputError(
-            f"{name} returned a model and no inputs. Add --input 1x3x224x224, or return (model, inputs)."
-        )
+        raise InputError(f"{name} returned a model and no inputs. Add --input 1x3x224x224, or return (model, inputs).")
     elif request.dtype is not None:
-        inputs = map_tensors(
-            lambda tensor: tensor.to(request.dtype) if tensor.is_floating_point() else tensor, inputs
-        )
+        inputs = map_tensors(lambda tensor: tensor.to(request.dtype) if tensor.is_floating_point() else tensor, inputs)
     return Workload(name, model, *split_inputs(() if inputs is None else inputs))
 
 
@@ -67,9 +60,7 @@ def _imported(path: Path) -> ModuleType:
     try:
         spec.loader.exec_module(script)
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"Importing {path} raised {summarise(error)}. Check that it runs by itself."
-        ) from error
+        raise InputError(f"Importing {path} raised {summarise(error)}. Check that it runs by itself.") from error
     finally:
         sys.argv = arguments
     return script

@@ -112,6 +112,4 @@ def timm_workload(name: str, request: Request) -> Workload:
     if tag and name not in (tagged := timm.list_models(f"{architecture}.*", include_tags=True)):
         raise unknown_name("timm model", name, [architecture, *tagged])
     model: Any = _built(lambda: timm.create_model(name, pretrained=False), request, request.device)
-    return Workload(
-        name, model, _inputs(name, request, [tuple(model.pretrained_cfg["input_size"])], request.device)
-    )
+    return Workload(name, model, _inputs(name, request, [tuple(model.pretrained_cfg["input_size"])], request.device))

@@ -23,12 +23,7 @@ def mixes_devices(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     tensors = list(tensors_in([args, kwargs]))
     real = [tensor for tensor in tensors if not tensor.is_meta and tensor.ndim]
     writes_real = any(not tensor.is_meta for tensor in tensors_in(plan.written_arguments(args, kwargs)))
-    return (
-        bool(real)
-        and any(tensor.is_meta for tensor in tensors)
-        and not writes_real
-        and not plan.is_data_dependent
-    )
+    return bool(real) and any(tensor.is_meta for tensor in tensors) and not writes_real and not plan.is_data_dependent
 
 
 def needs_values(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception) -> bool:
@@ -45,9 +40,7 @@ def answer(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], contents: 
     if plan.schema.name == "aten::index" and contents.depends_on_weights(args[0]):
         return _index_by_masks(plan, args, contents)
     sources = args[1:] if plan.schema.name == "aten::copy_" else args
-    views = {
-        id(tensor): contents.view_of(tensor) for tensor in tensors_in([sources, kwargs]) if tensor.is_meta
-    }
+    views = {id(tensor): contents.view_of(tensor) for tensor in tensors_in([sources, kwargs]) if tensor.is_meta}
     trust = min((view.recipe.trust for view in views.values()), default=Trust.KNOWN)
     assumptions = frozenset().union(*(view.recipe.assumptions for view in views.values()))
     if GUESSED_FLOATS in assumptions:
@@ -71,14 +64,10 @@ def answer(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], contents: 
         return args[0] if plan.written and result is real_args[0] else map_tensors(weightless, result)
 
 
-def _grouped_product(
-    self: torch.Tensor, mat2: torch.Tensor, offs: Any, out_dtype: Any, **_: Any
-) -> torch.Tensor:
+def _grouped_product(self: torch.Tensor, mat2: torch.Tensor, offs: Any, out_dtype: Any, **_: Any) -> torch.Tensor:
     """The meta kernel takes only what one CUDA kernel does, bf16, although real ones take more."""
     if self.size(-1) != mat2.size(-2):
-        raise RuntimeError(
-            f"Grouped matrices of shapes {tuple(self.shape)} and {tuple(mat2.shape)} do not match"
-        )
+        raise RuntimeError(f"Grouped matrices of shapes {tuple(self.shape)} and {tuple(mat2.shape)} do not match")
     groups = () if self.ndim != mat2.ndim else (offs.size(0),) if self.ndim == 2 else (self.size(0),)
     with unobserved():
         return self.new_empty((*groups, self.size(-2), mat2.size(-1)), dtype=out_dtype or self.dtype)

@@ -50,29 +50,19 @@ def _leading_shape(
     leading = shapes[0] if shapes[0] == shapes[1] == shapes[2] else torch.broadcast_shapes(*shapes)
     if mask is not None:
         scores = (*leading, query.size(-2), key.size(-2))
-        if any(
-            size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
-        ):
-            raise RuntimeError(
-                f"The shape of the attention mask, {tuple(mask.shape)}, does not match {scores}"
-            )
+        if any(size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+            raise RuntimeError(f"The shape of the attention mask, {tuple(mask.shape)}, does not match {scores}")
     return torch.Size(leading)
 
 
 def _laid_out_like(model: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Fused kernels order their result's axes as the query's, so that merging the heads needs no copy."""
-    return (
-        laid_out_like(model, shape, last_is_dense=True)
-        if len(shape) == model.ndim
-        else model.new_empty(shape)
-    )
+    return laid_out_like(model, shape, last_is_dense=True) if len(shape) == model.ndim else model.new_empty(shape)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Any, key: Any, value: Any, mask: Any, leading: Any, settings: Any
-    ) -> torch.Tensor:
+    def forward(ctx: Any, query: Any, key: Any, value: Any, mask: Any, leading: Any, settings: Any) -> torch.Tensor:
         with unobserved():
             output = _laid_out_like(query, (*leading, query.size(-2), value.size(-1)))
             logsumexp = query.new_empty((*leading, query.size(-2)), dtype=torch.float32)

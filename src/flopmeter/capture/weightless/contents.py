@@ -17,9 +17,7 @@ from flopmeter.capture.trees import storage_of, tensors_in
 from flopmeter.capture.weightless.patterns import Pattern, find_pattern, unmasked_pairs
 from flopmeter.capture.weightless.recipes import LARGEST, Layout, Recipe, TooLargeError, Trust, View, views_in
 
-GUESSED_INTEGERS = (
-    "The program read integers that have no values on the meta device. They were taken to be 1."
-)
+GUESSED_INTEGERS = "The program read integers that have no values on the meta device. They were taken to be 1."
 GUESSED_FLOATS = (
     "The program read numbers that depend on the weights. They were made up, "
     "so any branch or size that follows from them may differ in a real run."
@@ -53,9 +51,7 @@ class Contents:
         self._masked_biases: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
         self._pairs: dict[object, int | None] = {}
 
-    def give(
-        self, tensor: torch.Tensor, values: torch.Tensor, trust: Trust = Trust.KNOWN, *assumptions: str
-    ) -> None:
+    def give(self, tensor: torch.Tensor, values: torch.Tensor, trust: Trust = Trust.KNOWN, *assumptions: str) -> None:
         """Says what a new meta tensor holds."""
         recipe = Recipe(lambda: values, (), {}, Layout.of(tensor), trust, assumptions=frozenset(assumptions))
         self._recipes[tensor.untyped_storage()] = recipe
@@ -63,9 +59,7 @@ class Contents:
     def assume(self, tensor: torch.Tensor, function: Callable[[Any], torch.Tensor], assumption: str) -> None:
         """Takes an input to hold `function(its shape)`, unless its values are known."""
         layout = Layout.of(tensor)
-        recipe = Recipe(
-            function, (layout.shape,), {}, layout, Trust.KNOWN, assumptions=frozenset({assumption})
-        )
+        recipe = Recipe(function, (layout.shape,), {}, layout, Trust.KNOWN, assumptions=frozenset({assumption}))
         self._recipes.setdefault(tensor.untyped_storage(), recipe)
 
     def moved(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -77,9 +71,9 @@ class Contents:
         return stand_in
 
     def allocated(self, tensor: Any) -> None:
-        if type(tensor) is torch.Tensor and tensor.is_meta and tensor.layout == torch.strided:
-            if not tensor.is_floating_point():
-                self._recipes[tensor.untyped_storage()] = _filled(Layout.of(tensor), 0, GUESSED_INTEGERS)
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if is_plain and tensor.is_meta and not _is_inexact(tensor):
+            self._recipes[tensor.untyped_storage()] = _filled(Layout.of(tensor), 0, GUESSED_INTEGERS)
 
     def view_of(self, tensor: torch.Tensor, float_guess: float = 1.0) -> View:
         """The tensor's recipe, or a guess if it has none."""
@@ -103,26 +97,17 @@ class Contents:
         """Records how an op's results could be worked out."""
         if not plan.written and type(result) is torch.Tensor and result.is_floating_point():
             for arg in args if not plan.reads_only_shape else ():
-                if (
-                    isinstance(arg, torch.Tensor)
-                    and arg.layout == torch.strided
-                    and self.depends_on_weights(arg)
-                ):
+                if isinstance(arg, torch.Tensor) and arg.layout == torch.strided and self.depends_on_weights(arg):
                     if plan.schema.name in _MASKINGS and result.ndim > 2:
                         self._observe_masking(plan, args, kwargs, result)
-                    elif plan.schema.name in _COPIES and (
-                        bias := self._masked_biases.get(arg.untyped_storage())
-                    ):
+                    elif plan.schema.name in _COPIES and (bias := self._masked_biases.get(arg.untyped_storage())):
                         view, layout = View(bias, Layout.of(arg)), Layout.of(result)
-                        copied = replace(
-                            bias, function=torch.clone, args=(view,), kwargs={}, name="aten::clone"
-                        )
+                        copied = replace(bias, function=torch.clone, args=(view,), kwargs={}, name="aten::clone")
                         self._masked_biases[result.untyped_storage()] = replace(copied, layout=layout)
                     return  # by far the most common case
         inputs, outputs = list(tensors_in([args, kwargs])), list(tensors_in(result))
         if any(
-            type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided
-            for t in inputs + outputs
+            type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided for t in inputs + outputs
         ):
             return
         if plan.written:
@@ -131,32 +116,20 @@ class Contents:
         is_unknown = not plan.reads_only_shape and any(map(self.depends_on_weights, inputs))
         is_unknown = is_unknown or "nondeterministic_seeded" in plan.schema.tags
         for index, output in enumerate(outputs):
-            if (
-                not output.is_meta
-                or output.untyped_storage() in self._recipes
-                or (is_unknown and _is_inexact(output))
-            ):
+            if not output.is_meta or output.untyped_storage() in self._recipes or (is_unknown and _is_inexact(output)):
                 continue
             if is_unknown and plan.schema.name in _CHOICES:
                 recipe: Recipe | None = _in_turn(plan, args, kwargs, output)
             elif "nondeterministic_seeded" in plan.schema.tags:
                 recipe = None
             else:
-                recipe = self._step(
-                    plan, args, kwargs, Layout.of(output), None if output is result else index
-                )
+                recipe = self._step(plan, args, kwargs, Layout.of(output), None if output is result else index)
             if recipe is not None:
                 self._recipes[output.untyped_storage()] = recipe
 
-    def _observe_masking(
-        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor
-    ) -> None:
+    def _observe_masking(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor) -> None:
         """A learned bias with a known mask on it has no values, but which pairs it masks is known."""
-        recipes = (
-            self._recipes.get(arg.untyped_storage())
-            for arg in tensors_in(args)
-            if arg.is_meta and arg.ndim > 1
-        )
+        recipes = (self._recipes.get(arg.untyped_storage()) for arg in tensors_in(args) if arg.is_meta and arg.ndim > 1)
         masks = [recipe for recipe in recipes if recipe is not None]
         if masks and all(mask.trust == Trust.KNOWN for mask in masks):
             recipe = self._step(plan, args, kwargs, Layout.of(result), None)
@@ -171,11 +144,7 @@ class Contents:
     ) -> None:
         target = args[0] if plan.written == plan.schema.arguments[:1] else None
         recipe = None
-        if (
-            isinstance(target, torch.Tensor)
-            and target.is_meta
-            and "nondeterministic_seeded" not in plan.schema.tags
-        ):
+        if isinstance(target, torch.Tensor) and target.is_meta and "nondeterministic_seeded" not in plan.schema.tags:
             before = self._recipes.get(target.untyped_storage())
             layout = Layout.of(target)
             if plan.schema.name in _OVERWRITES and _covers_storage(target):
@@ -253,9 +222,7 @@ class Contents:
         with unobserved():
             return find_pattern(lambda rows: allowed(view.rows(rows, None)), mask.size(-2), mask.size(-1))
 
-    def unmasked(
-        self, mask: torch.Tensor, queries: int, keys: int, causal: bool, nonzero_masks: bool
-    ) -> int | None:
+    def unmasked(self, mask: torch.Tensor, queries: int, keys: int, causal: bool, nonzero_masks: bool) -> int | None:
         bias = self._masked_biases.get(mask.untyped_storage())
         view = self.view_of(mask) if bias is None else View(bias, Layout.of(mask))
         if view.recipe.trust < Trust.KNOWN:
@@ -277,9 +244,7 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
 def _is_symbolic(recipe: Recipe) -> bool:
     sizes = [*recipe.layout.shape, *recipe.args]
     parents = views_in([recipe.args, list(recipe.kwargs.values())])
-    return any(isinstance(size, torch.SymInt) for size in sizes) or any(
-        _is_symbolic(view.recipe) for view in parents
-    )
+    return any(isinstance(size, torch.SymInt) for size in sizes) or any(_is_symbolic(view.recipe) for view in parents)
 
 
 def _covers_storage(tensor: torch.Tensor) -> bool:
@@ -301,18 +266,14 @@ def _in_turn(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], indices:
     axis = dim if dim is not None and indices.ndim == args[0].ndim and indices.ndim else None
 
     def choose(shape: tuple[int, ...], options: int) -> torch.Tensor:
-        turns = (torch.arange(torch.Size(shape).numel(), device="cpu") + options * 382 // 1000) % max(
-            options, 1
-        )
+        turns = (torch.arange(torch.Size(shape).numel(), device="cpu") + options * 382 // 1000) % max(options, 1)
         if axis is None:
             return turns.view(shape)
         lanes = torch.empty(shape, device="meta").movedim(axis, -1).shape
         return turns.view(lanes).movedim(-1, axis)
 
     layout = Layout.of(indices)
-    return Recipe(
-        choose, (layout.shape, options), {}, layout, Trust.GUESSED, assumptions=frozenset({MADE_UP_CHOICES})
-    )
+    return Recipe(choose, (layout.shape, options), {}, layout, Trust.GUESSED, assumptions=frozenset({MADE_UP_CHOICES}))
 
 
 def _collapsed(recipe: Recipe) -> Recipe | None:
@@ -324,7 +285,5 @@ def _collapsed(recipe: Recipe) -> Recipe | None:
             values = recipe.storage(None).as_strided(*recipe.layout.at(None)[:3])
     except (RuntimeError, IndexError):
         return None
-    trust = (
-        Trust.GUESSED if any(isinstance(size, torch.SymInt) for size in recipe.layout.shape) else recipe.trust
-    )
+    trust = Trust.GUESSED if any(isinstance(size, torch.SymInt) for size in recipe.layout.shape) else recipe.trust
     return Recipe(lambda: values, (), {}, recipe.layout, trust, assumptions=recipe.assumptions)

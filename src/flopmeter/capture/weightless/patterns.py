@@ -17,9 +17,7 @@ RowsOf = Callable[[torch.Tensor], torch.Tensor]
 
 _MOST_COUNTED = 1 << 28
 _FAR = 1 << 20  # longer than any window or chunk in use
-_SAMPLED = (
-    "A very large attention mask was counted by its pattern, which was checked on a sample of its rows."
-)
+_SAMPLED = "A very large attention mask was counted by its pattern, which was checked on a sample of its rows."
 
 
 class Pattern(NamedTuple):
@@ -90,9 +88,7 @@ def unmasked_pairs(
     def rows_at(sizes: Sizes) -> RowsOf:
         def rows_of(rows: torch.Tensor) -> torch.Tensor:
             block = allowed(mask.rows(rows, sizes), nonzero_masks)
-            return (
-                block & (torch.arange(_at(keys, sizes), device="cpu") <= rows[:, None]) if causal else block
-            )
+            return block & (torch.arange(_at(keys, sizes), device="cpu") <= rows[:, None]) if causal else block
 
         return rows_of
 
@@ -108,7 +104,7 @@ def unmasked_pairs(
     if pattern is not None and counted in (None, mask.planes(None) * pattern.pairs(*here)):
         if counted is None:
             note(_SAMPLED)
-        return planes * pattern.pairs(queries, keys)  # type: ignore[no-any-return]
+        return planes * pattern.pairs(queries, keys)
     for size in symbols:
         int(size)  # the count holds at these sizes alone
     return counted

@@ -63,7 +63,7 @@ class Layout(NamedTuple):
     def extent(self) -> int:
         """The length of the storage that it needs."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
-        return self.offset + reach + 1 if all(self.shape) else 0  # type: ignore[no-any-return]
+        return self.offset + reach + 1 if all(self.shape) else 0
 
 
 @dataclass(eq=False)
@@ -124,9 +124,8 @@ class Recipe:
         block = (*layout.shape[:-2], len(rows), layout.shape[-1])
         if name in ("aten::tril", "aten::triu"):
             distance = torch.arange(block[-1], device=_CPU) - rows[:, None] - (args[1] if args[1:] else 0)
-            return (
-                args[0].expand(block).masked_fill(distance > 0 if name == "aten::tril" else distance < 0, 0)
-            )  # type: ignore[no-any-return]
+            square: torch.Tensor = args[0].expand(block)
+            return square.masked_fill(distance > 0 if name == "aten::tril" else distance < 0, 0)
         if self.before is not None:
             args = (args[0].expand(block).clone(), *args[1:])
         return self.function(*args, **kwargs)  # type: ignore[no-any-return]
@@ -150,18 +149,12 @@ class View(NamedTuple):
         """These rows, along the last axis but one, in a shape that broadcasts to theirs."""
         layout, made = self.layout.at(sizes), self.recipe.layout.at(sizes)
         keeps_rows = layout.shape[-2:] == made.shape[-2:] and layout.stride[-2:] == made.stride[-2:]
-        leading = [
-            axis
-            for axis in zip(layout.shape[:-2], layout.stride[:-2], strict=True)
-            if axis[0] > 1 and axis[1]
-        ]
+        leading = [axis for axis in zip(layout.shape[:-2], layout.stride[:-2], strict=True) if axis[0] > 1 and axis[1]]
         made_leading = [axis for axis in zip(made.shape[:-2], made.stride[:-2], strict=True) if axis[0] > 1]
         is_square = len(made.shape) > 1 and min(made.shape[-2:]) > 1 and made.extent > _LARGEST_KEPT
         if is_square and keeps_rows and layout.offset == made.offset and leading == made_leading:
             block = self.recipe.rows(rows, sizes).expand(*made.shape[:-2], len(rows), made.shape[-1])
-            distinct = (
-                size if stride else 1 for size, stride in zip(layout.shape[:-2], layout.stride, strict=False)
-            )
+            distinct = (size if stride else 1 for size, stride in zip(layout.shape[:-2], layout.stride, strict=False))
             return block.reshape(*distinct, len(rows), made.shape[-1])
         whole = self.whole(sizes)
         if whole.ndim < 2 or whole.size(-2) == 1:
@@ -197,7 +190,7 @@ def map_views(function: Callable[[View], Any], value: Any, sizes: Sizes) -> Any:
 
 def _concrete(value: Any, sizes: Sizes) -> Any:
     if isinstance(value, tuple):
-        return tuple(_concrete(item, sizes) for item in value)
+        return tuple([item if type(item) is int else _concrete(item, sizes) for item in value])
     size = size_of(value)
     if not hasattr(size, "polynomial"):
         return size

@@ -18,11 +18,7 @@ _META = torch.device("meta")
 def replay_of(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Replay | None:
     """None where the results are more than new tensors of a known layout."""
     inputs = list(tensors_in([args, kwargs]))
-    if (
-        plan.schema.outs
-        or not inputs
-        or any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in inputs)
-    ):
+    if plan.schema.outs or not inputs or any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in inputs):
         return None
     if plan.schema.mutated:
         return (lambda args: args[0]) if result is args[0] and result.is_meta else None

@@ -63,9 +63,7 @@ def _mask(batch_size: int, q_length: int, kv_length: int, mask_function: Any, **
     key = options.get("local_size"), _identity(mask_function)
     if key not in observed.patterns:
         far = 3 * (options.get("local_size") or 0) + 5 if options.get("local_size") else _PAST_ANY_WINDOW
-        probes = (
-            _probe(length, mask_function, options.get("use_vmap", False)) for length in (far, kv_length)
-        )
+        probes = (_probe(length, mask_function, options.get("use_vmap", False)) for length in (far, kv_length))
         observed.patterns[key] = next(filter(None, probes), None)
     with ignored():
         mask = torch.empty(batch_size, 1, q_length, kv_length, dtype=torch.bool, device="meta")
@@ -138,15 +136,11 @@ def _attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-def _pattern(
-    module: nn.Module, mask: torch.Tensor | None, options: dict[str, Any]
-) -> tuple[Pattern, tuple[str, ...]]:
+def _pattern(module: nn.Module, mask: torch.Tensor | None, options: dict[str, Any]) -> tuple[Pattern, tuple[str, ...]]:
     known = OBSERVED.get().masks.get(mask.untyped_storage()) if isinstance(mask, torch.Tensor) else None
     if known is not None:
         return known, ()
-    is_causal = (
-        options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
-    )
+    is_causal = options["is_causal"] if options.get("is_causal") is not None else getattr(module, "is_causal", True)
     if not is_causal:
         return _BIDIRECTIONAL, ()
     return _CAUSAL, () if mask is None else (_OWN_MASK,)

@@ -17,9 +17,7 @@ from flopmeter.sources.language import attention
 from flopmeter.sources.language.tracer import Builder
 
 _TEXT_ONLY = "Only the language model is counted, without any image or audio encoder."
-_QUANTISED = (
-    "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
-)
+_QUANTISED = "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
 
 
 def is_language_model(config: Any) -> bool:
@@ -30,10 +28,7 @@ def is_language_model(config: Any) -> bool:
     architecture = next(iter(config.architectures or ()), "")
     if architecture.endswith("ForCausalLM") or architecture in causal.values():
         return True
-    if (
-        getattr(config, "is_encoder_decoder", False)
-        or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    ):
+    if getattr(config, "is_encoder_decoder", False) or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return False
     is_causal = config.model_type in causal or config.get_text_config().model_type in causal
     return is_causal and (not architecture or architecture.endswith("ForConditionalGeneration"))
@@ -84,9 +79,7 @@ def _copied(source: nn.Module, implementation: str | None, dtype: torch.dtype | 
     try:
         model: Any = weightless_copy(source).model
     except Exception as error:
-        raise InputError(
-            f"The model could not be copied ({summarise(error)}). Pass model.config instead."
-        ) from error
+        raise InputError(f"The model could not be copied ({summarise(error)}). Pass model.config instead.") from error
     if not hasattr(model, "set_attn_implementation") or not hasattr(model, "get_output_embeddings"):
         raise InputError(
             f"{type(source).__name__} is not a transformers model. Use flopmeter.count or flopmeter.derive."

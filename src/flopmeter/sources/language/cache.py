@@ -37,11 +37,7 @@ def _layer_cache(layer: Any, seen: set[int]) -> LayerCache:
             if id(tensor) in seen or not tensor.is_meta or tensor.ndim < 2 or not tensor.numel():
                 continue
             seen.add(id(tensor))
-            tokens = (
-                tensor.size(-2)
-                if name in ("keys", "values")
-                else PROBE_LENGTH * (PROBE_LENGTH in tensor.shape)
-            )
+            tokens = tensor.size(-2) if name in ("keys", "values") else PROBE_LENGTH * (PROBE_LENGTH in tensor.shape)
             if tokens:
                 per_token += _bytes(tensor) // tokens
             else:

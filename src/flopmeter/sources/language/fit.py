@@ -66,18 +66,10 @@ def fit_lengths(trace: Callable[[int], Run], longest: int | None) -> Fit:
         lengths = [(base + chunks) * chunk + rest for chunks, rest in within]
     else:
         lengths = [start, start + 3, start + 8]
-    calls = [
-        sum(row.cost.calls for row in run_at(length).tables.rows) for length in (lengths[0], lengths[-1])
-    ]
+    calls = [sum(row.cost.calls for row in run_at(length).tables.rows) for length in (lengths[0], lengths[-1])]
     loops = calls[1] > calls[0] + len(first.tables.modules) // 8
     # A run that loops over tokens is slow, and has no chunk for a short check to hide in.
-    far = (
-        (lengths[-1] + 3 * chunk + chunk // 3)
-        if chunk
-        else 3 * lengths[-1]
-        if loops
-        else max(_FAR_LENGTH, 3 * start)
-    )
+    far = (lengths[-1] + 3 * chunk + chunk // 3) if chunk else 3 * lengths[-1] if loops else max(_FAR_LENGTH, 3 * start)
     if longest is not None and lengths[-1] < longest and not chunk:
         far = min(far, longest)
     samples = [costs_of(run_at(length)) for length in (*lengths, far)]
@@ -120,12 +112,10 @@ def _solve(
         slope = max(round((values[-1] - values[0]) / (lengths[-1] - lengths[0])), 0)
         return (max(values[0] - slope * lengths[0], 0), slope, *[0] * (len(TERMS) - 2))
 
-    rows = {}
+    rows: dict[Labels, tuple[Coefficients, ...]] = {}
     for labels in dict.fromkeys(labels for sample in samples for labels in sample):
         measures = list(zip(*(sample.get(labels, Cost()) for sample in samples), strict=True))
-        if (
-            labels.op in ATTENTION_OPS
-        ):  # called directly: its needed pairs are the dense ones under a causal mask
+        if labels.op in ATTENTION_OPS:  # called directly: its needed pairs are the dense ones under a causal mask
             measures[0] = measures[2] = measures[1]
         solved = [exact(values) for values in measures]
         if None in solved[:2] and (labels.kind == "matmul" or max(measures[1]) > whole * _NEGLIGIBLE):
@@ -135,9 +125,7 @@ def _solve(
             )
         if None in solved[:-1] and labels.status == "counted":
             labels = labels._replace(status="estimated")
-        coefficients = tuple(
-            found or proportional(values) for found, values in zip(solved, measures, strict=True)
-        )
+        coefficients = tuple(found or proportional(values) for found, values in zip(solved, measures, strict=True))
         earlier = rows.get(labels)
         rows[labels] = (
             coefficients
@@ -161,7 +149,5 @@ def _inverse(matrix: Sequence[Sequence[int]]) -> list[list[Fraction]]:
         rows[column] = [value / rows[column][column] for value in rows[column]]
         for i in range(size):
             if i != column:
-                rows[i] = [
-                    value - rows[i][column] * lead for value, lead in zip(rows[i], rows[column], strict=True)
-                ]
+                rows[i] = [value - rows[i][column] * lead for value, lead in zip(rows[i], rows[column], strict=True)]
     return [row[size:] for row in rows]

@@ -46,9 +46,7 @@ class LanguageModel:
     experts, and each token's projections once. A model that is passed in is copied, and never run.
     """
 
-    def __init__(
-        self, source: Any, *, dtype: torch.dtype | str | None = None, trust_remote_code: bool = False
-    ) -> None:
+    def __init__(self, source: Any, *, dtype: torch.dtype | str | None = None, trust_remote_code: bool = False) -> None:
         if isinstance(source, (str, os.PathLike)):
             source = configs.load_config(source, trust_remote_code)
         build, self._notes = builder_for(source, dtype, trust_remote_code)
@@ -58,9 +56,7 @@ class LanguageModel:
         self.config = self._tracer.model.config
         self.max_length = configs.longest_input(self.config)
 
-    def train(
-        self, batch: Size = 1, seq: Size | None = None, *, tokens: Size | float | None = None
-    ) -> Report:
+    def train(self, batch: Size = 1, seq: Size | None = None, *, tokens: Size | float | None = None) -> Report:
         """Forward and backward, with logits for every position and no optimizer.
 
         With `tokens`, such as "15T", `figures["run_flops"]` is the cost of training on that many.
@@ -82,9 +78,7 @@ class LanguageModel:
         tables = self._evaluated(self._serving(needs_cache=True), [(1, seq - 1)], batch).tables
         return self._finished(tables, "decode", batch, seq, new_tokens=batch)
 
-    def step(
-        self, requests: Iterable[Sequence[int]], logit_rows: int | Sequence[int] | None = None
-    ) -> Report:
+    def step(self, requests: Iterable[Sequence[int]], logit_rows: int | Sequence[int] | None = None) -> Report:
         """A ragged batch of (new, cached) tokens, with one row of logits a request unless `logit_rows` says."""
         checked = _checked_requests(requests)
         if logit_rows is None:
@@ -93,9 +87,7 @@ class LanguageModel:
             logit_rows = sum(whole_size("logit_rows", rows, least=0) for rows in logit_rows)
         model = self._serving(needs_cache=any(cached for _, cached in checked))
         values = model.values(checked, whole_size("logit_rows", logit_rows, least=0))
-        return EvaluatedReport(
-            self._step_tables, values, f"{len(checked)} requests", {"tokens": values["tokens"]}
-        )
+        return EvaluatedReport(self._step_tables, values, f"{len(checked)} requests", {"tokens": values["tokens"]})
 
     @property
     def params(self) -> int:
@@ -146,9 +138,7 @@ class LanguageModel:
                 return self._finished(run.tables, task, batch, seq, batch * seq)
             model = self._step_model(task)
             if isinstance(model, StepModel):
-                return self._finished(
-                    self._evaluated(model, [(seq, 0)], batch).tables, task, batch, seq, batch * seq
-                )
+                return self._finished(self._evaluated(model, [(seq, 0)], batch).tables, task, batch, seq, batch * seq)
             tables = (run or trace(batch, seq)).tables
         note = f"This counts the reference code as written, which is an upper bound, because {model}."
         return self._finished(replace(tables, notes=(*tables.notes, note)), task, batch, seq, batch * seq)
@@ -179,9 +169,7 @@ class LanguageModel:
         if task not in self._step_models:
             with self._lock:
                 try:
-                    self._step_models[task] = (
-                        self._training_model() if task == "train" else self._serving_model()
-                    )
+                    self._step_models[task] = self._training_model() if task == "train" else self._serving_model()
                 except FormulaError as error:
                     self._step_models[task] = error
         return self._step_models[task]
@@ -191,14 +179,10 @@ class LanguageModel:
         """Encoders that can also decode say so in their config."""
         from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-        return type(self.config) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(
-            self.config, "is_decoder", True
-        )
+        return type(self.config) not in MODEL_FOR_MASKED_LM_MAPPING or getattr(self.config, "is_decoder", True)
 
     def _training_model(self) -> StepModel:
-        return StepModel(
-            fit_lengths(lambda length: self._tracer.train(1, length), self.max_length), self._is_decoder
-        )
+        return StepModel(fit_lengths(lambda length: self._tracer.train(1, length), self.max_length), self._is_decoder)
 
     def _serving_model(self) -> StepModel:
         fit = fit_lengths(lambda length: self._tracer.prefill(1, length), self.max_length)
@@ -221,11 +205,7 @@ class LanguageModel:
 
     def _is_recurrent(self, fit: Fit) -> bool:
         has_state = any(layer.fixed_bytes for layer in self._caches)
-        return (
-            has_state
-            or fit.loops
-            or any(isinstance(module, nn.Conv1d) for module in self._tracer.model.modules())
-        )
+        return has_state or fit.loops or any(isinstance(module, nn.Conv1d) for module in self._tracer.model.modules())
 
     def _described(self, tables: Tables, task: str) -> Tables:
         notes = [*tables.notes, *self._notes]
@@ -266,11 +246,7 @@ def _checked_requests(requests: Iterable[Sequence[int]]) -> list[tuple[int, int]
     try:
         pairs = [(new, cached) for new, cached in requests]
     except (TypeError, ValueError) as error:
-        raise InputError(
-            "step takes a list of (new, cached) token counts, such as [(64, 128), (1, 900)]."
-        ) from error
+        raise InputError("step takes a list of (new, cached) token counts, such as [(64, 128), (1, 900)].") from error
     if all([type(new) is int and type(cached) is int and new > 0 and cached >= 0 for new, cached in pairs]):  # noqa: C419
         return pairs
-    return [
-        (whole_size("new tokens", new), whole_size("cached tokens", cached, least=0)) for new, cached in pairs
-    ]
+    return [(whole_size("new tokens", new), whole_size("cached tokens", cached, least=0)) for new, cached in pairs]

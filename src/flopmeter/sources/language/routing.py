@@ -41,7 +41,7 @@ def only_routed_work(tables: Tables, found: list[Bank], tokens: int) -> Tables:
         return tables
 
     def routed(cost: Cost, bank: Bank) -> Cost:
-        return Cost(*(measure * bank.chosen // bank.experts for measure in cost[:4]), *cost[4:])
+        return Cost._make([*(measure * bank.chosen // bank.experts for measure in cost[:4]), *cost[4:]])
 
     rows = tuple(
         row.costing(routed(row.cost, bank))

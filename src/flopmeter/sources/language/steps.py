@@ -43,13 +43,9 @@ class StepModel:
         self._own_pattern = _CAUSAL if is_causal else Pattern(ahead=None)
         self._patterns: dict[Pattern, int] = {}
         self._banks = {bank.module: bank for bank in fit.sample.banks}
-        self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(
-            lambda: [defaultdict(int) for _ in Cost._fields]
-        )
+        self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(lambda: [defaultdict(int) for _ in Cost._fields])
         paired = {labels.module for labels, costs in fit.rows.items() if _is_per_pair(costs[_DENSE])}
-        self._add_fitted(
-            fit, logit_row or {}, decode, {*paired, *(module for module, _ in fit.sample.attention)}
-        )
+        self._add_fitted(fit, logit_row or {}, decode, {*paired, *(module for module, _ in fit.sample.attention)})
         self._add_attention(fit, caches)
         self._uses_higher_terms = any(
             name in terms for row in self._terms.values() for terms in row for name in TERMS[2:]
@@ -70,16 +66,10 @@ class StepModel:
     def _pattern_number(self, pattern: Pattern) -> int:
         return self._patterns.setdefault(pattern, len(self._patterns))
 
-    def _add_fitted(
-        self, fit: Fit, logit_row: dict[Labels, Cost], decode: Run | None, attention: set[str]
-    ) -> None:
+    def _add_fitted(self, fit: Fit, logit_row: dict[Labels, Cost], decode: Run | None, attention: set[str]) -> None:
         def has_own_decode(module: str) -> bool:
             """Attention's own decode would re-read, or even re-expand, the cache that it happened to have."""
-            return (
-                decode is not None
-                and bank_of(module, self._banks) is None
-                and not _is_below_any(module, attention)
-            )
+            return decode is not None and bank_of(module, self._banks) is None and not _is_below_any(module, attention)
 
         for labels, costs in fit.rows.items():
             for field, coefficients in enumerate(costs):
@@ -152,16 +142,10 @@ class StepModel:
             "all pairs": sum([new * (new + cached) for new, cached in requests]),
         }
         if self._uses_higher_terms:
-            by_term = (
-                zip(*(terms_at(new, self._chunk) for new in fresh), strict=True)
-                if fresh
-                else [()] * len(TERMS)
-            )
+            by_term = zip(*(terms_at(new, self._chunk) for new in fresh), strict=True) if fresh else [()] * len(TERMS)
             values |= dict(zip(TERMS, map(sum, by_term), strict=True))
         for pattern, number in self._patterns.items():
-            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(
-                pattern, requests
-            )
+            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(pattern, requests)
         for experts, chosen in self._routings:
             # Each token misses a given expert with probability 1 − chosen / experts.
             values[f"experts {experts} {chosen}"] = round(experts * (1 - (1 - chosen / experts) ** tokens))
@@ -170,9 +154,7 @@ class StepModel:
 
 def _pairs_and_cached_keys(pattern: Pattern, requests: Iterable[tuple[int, int]]) -> tuple[int, int]:
     if pattern == _CAUSAL:
-        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum(
-            [c for _, c in requests]
-        )
+        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum([c for _, c in requests])
     pairs = keys = 0
     for new, cached in requests:
         seen = (

@@ -75,9 +75,7 @@ class Tracer:
         return self._with_setup(lambda setup: self._run(setup, batch, seq, None, None, gives_up_on_loops))
 
     def prefill(self, batch: int, seq: int, logit_rows: int = 1, gives_up_on_loops: bool = False) -> Run:
-        return self._with_setup(
-            lambda setup: self._run(setup, batch, seq, logit_rows, None, gives_up_on_loops)
-        )
+        return self._with_setup(lambda setup: self._run(setup, batch, seq, logit_rows, None, gives_up_on_loops))
 
     def decode(self, cache: Any, cached: int) -> Run:
         """One token on the cache that a prefill of `cached` tokens left."""
@@ -85,9 +83,7 @@ class Tracer:
 
     def _with_setup(self, run: Callable[[_Setup], Run]) -> Run:
         errors: list[Exception] = []
-        for setup in (
-            _SETUPS if self._setup is None else [self._setup, *_SETUPS[_SETUPS.index(self._setup) + 1 :]]
-        ):
+        for setup in _SETUPS if self._setup is None else [self._setup, *_SETUPS[_SETUPS.index(self._setup) + 1 :]]:
             try:
                 self._model(setup.attention)
             except FlopmeterError:
@@ -142,11 +138,14 @@ class Tracer:
         token = attention.OBSERVED.set(observed)
         model.train(is_training)
         try:
-            with quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                with torch.set_grad_enabled(is_training), _keeping_logit_rows(model, logit_rows):
-                    output = run_once(
-                        call, recorder, backward=is_training, loss=_loss if is_training else None
-                    )
+            with (
+                quietly(),
+                torch.random.fork_rng(devices=[]),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(is_training),
+                _keeping_logit_rows(model, logit_rows),
+            ):
+                output = run_once(call, recorder, backward=is_training, loss=_loss if is_training else None)
         finally:
             attention.OBSERVED.reset(token)
             model.zero_grad()
