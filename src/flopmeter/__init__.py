@@ -1,4 +1,4 @@
-"""How much work a PyTorch program is: FLOPs, MACs, bytes and parameters, by op and by module."""
+"""How much work a PyTorch program is, by op and by module, and how well the hardware does it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,13 @@ from flopmeter.core.version import VERSION as __version__
 if TYPE_CHECKING:
     from flopmeter.api.count import count as count
     from flopmeter.api.derive import derive as derive
+    from flopmeter.api.devices import device as device
+    from flopmeter.api.measure import measure as measure
+    from flopmeter.api.profile import profile as profile
     from flopmeter.api.record import Recording as Recording
     from flopmeter.api.record import record as record
     from flopmeter.capture.declared import declare as declare
+    from flopmeter.core.device import Device as Device
     from flopmeter.core.errors import FlopmeterError as FlopmeterError
     from flopmeter.core.errors import FormulaError as FormulaError
     from flopmeter.core.errors import InputError as InputError
@@ -21,6 +25,8 @@ if TYPE_CHECKING:
     from flopmeter.core.errors import UnknownOpError as UnknownOpError
     from flopmeter.results.formula import Formula as Formula
     from flopmeter.results.loading import load as load
+    from flopmeter.results.measurement import Measurement as Measurement
+    from flopmeter.results.profile import Profile as Profile
     from flopmeter.results.report import Report as Report
     from flopmeter.rules.operand import Operand as Operand
     from flopmeter.rules.registry import rule as rule
@@ -47,6 +53,12 @@ _HOMES = {
     "Operand": "rules.operand",
     "rule": "rules.registry",
     "Work": "rules.work",
+    "measure": "api.measure",
+    "profile": "api.profile",
+    "device": "api.devices",
+    "Device": "core.device",
+    "Measurement": "results.measurement",
+    "Profile": "results.profile",
 }
 __all__ = ["__version__", *_HOMES]
 

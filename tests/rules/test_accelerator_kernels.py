@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flopmeter as fm
 from flopmeter.rules.operand import Operand
-from flopmeter.rules.pairs import band_pairs, chunked_pairs
 from flopmeter.rules.pricing import find_rule
+from flopmeter.rules.tiles import band_pairs, chunked_pairs
 
 aten = torch.ops.aten
 PAIR = 2 * (16 + 16)

@@ -18,6 +18,9 @@ sequence_number = operator.methodcaller("_sequence_nr")
 current_node = torch._C._current_autograd_node
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
+# A range for the profiler that costs a microsecond, where `record_function` costs ten.
+profiler_range = torch._C._profiler._RecordFunctionFast
+
 _CHECKPOINT = "torch.utils.checkpoint"
 
 

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
-from flopmeter.api.count import check_options, count
+from flopmeter.api.calls import check_options
+from flopmeter.api.count import count
 from flopmeter.api.inputs import prepare_inputs, split_inputs
 from flopmeter.api.programs import describe_mode, module_behind, rebound
 from flopmeter.api.running import Loss, ignored, run_once
+from flopmeter.api.targets import assumed_target
 from flopmeter.capture.recorder import Recorder
 from flopmeter.capture.state import StateGuard
 from flopmeter.capture.weightless.copies import WeightlessCopy, weightless_copy
@@ -24,6 +26,7 @@ from flopmeter.core.errors import InputError, summarise
 from flopmeter.core.rows import Row
 from flopmeter.core.symbolic import Trace, polynomial_of
 from flopmeter.core.tables import Provenance, Tables
+from flopmeter.core.target import Target
 from flopmeter.results.formula import Formula, whole_size
 from flopmeter.results.formula_file import Piece
 from flopmeter.results.symbolic_tables import Costs, Labels, SymbolicTables
@@ -40,6 +43,8 @@ def derive(
     *,
     backward: bool = False,
     loss: Loss | None = None,
+    target: str | None = None,
+    attention: str | None = None,
     **sizes: int,
 ) -> Formula:
     """A model's cost as an exact function of named sizes.
@@ -48,10 +53,10 @@ def derive(
         model: A module or other callable. A module is copied to the meta device, and is itself never run.
         make_inputs: Takes the sizes by name, and returns a tuple of arguments or a dict of keywords.
         backward: Also count the backward pass, as `count` does.
-        loss: As for `count`.
+        loss: As for `count`. So are `target` and `attention`.
         sizes: Each size's name, and a value that the model accepts.
     """
-    check_options(model, None, backward, loss)
+    check_options("derive", model, None, backward, loss)
     if not callable(make_inputs):
         raise InputError(
             "make_inputs must be a function from sizes to inputs, such as lambda batch: (torch.empty(batch, 8),)."
@@ -59,7 +64,7 @@ def derive(
     if not sizes:
         raise InputError("Name at least one size, with a value to start from: derive(model, make_inputs, batch=2).")
     start = {name: whole_size(name, size) for name, size in sizes.items()}
-    deriver = _Deriver(model, make_inputs, backward, loss)
+    deriver = Deriver(model, make_inputs, backward, loss, assumed_target(target, attention))
     formula = Formula(list(start), [deriver.piece(start)], deriver.piece)
     # A batch of one is always a piece of its own, and a saved formula is expected to cover both.
     for name in (name for name in start if "batch" in name):
@@ -68,10 +73,11 @@ def derive(
     return formula
 
 
-class _Deriver:
+class Deriver:
     def __init__(
-        self, fn: Callable[..., Any], make_inputs: Callable[..., Any], backward: bool, loss: Loss | None
+        self, fn: Callable[..., Any], make_inputs: Callable[..., Any], backward: bool, loss: Loss | None, target: Target
     ) -> None:
+        self._target = target
         self._original = fn
         self._make_inputs = make_inputs
         self._backward = backward
@@ -109,7 +115,7 @@ class _Deriver:
 
     def _count(self, sizes: Mapping[str, Any], is_symbolic: bool = False) -> Tables:
         model = module_behind(self._fn)
-        recorder = Recorder(model, guard=StateGuard(), weightless=True, symbolic=is_symbolic)
+        recorder = Recorder(model, guard=StateGuard(), weightless=True, symbolic=is_symbolic, target=self._target)
         if self._copy is not None:
             self._copy.share_values(recorder.contents)
 

@@ -29,14 +29,14 @@ def run_once(call: Callable[[], Any], recorder: Recorder, backward: bool = False
     guard = recorder.guard
     with (
         guard.restoring() if guard else contextlib.nullcontext(),
-        _recording_gradients() if backward else contextlib.nullcontext(),
+        recording_gradients() if backward else contextlib.nullcontext(),
     ):
         try:
             with recorder.watching():
                 output = call()
                 recorder.unseen.check_outputs(output, recorder.index.outside)
                 if backward:
-                    _run_backward(loss(output) if loss else _own_loss(output), guard)
+                    run_backward(start_of_backward(output, loss), guard)
         except Exception as error:
             shape_error = as_shape_error(error, recorder)
             if shape_error is None:
@@ -45,16 +45,18 @@ def run_once(call: Callable[[], Any], recorder: Recorder, backward: bool = False
     return output
 
 
-def _recording_gradients() -> contextlib.AbstractContextManager[Any]:
+def recording_gradients() -> contextlib.AbstractContextManager[Any]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
 
 
-def _own_loss(output: Any) -> Any:
+def start_of_backward(output: Any, loss: Loss | None) -> Any:
+    if loss is not None:
+        return loss(output)
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     return own if isinstance(own, torch.Tensor) else output
 
 
-def _run_backward(start: Any, guard: StateGuard | None) -> None:
+def run_backward(start: Any, guard: StateGuard | None = None) -> None:
     roots = list({id(tensor): tensor for tensor in tensors_in(start) if tensor.requires_grad}.values())
     if not roots:
         raise InputError(

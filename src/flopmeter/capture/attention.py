@@ -11,6 +11,7 @@ from flopmeter._torch import dispatch, overrides
 from flopmeter.capture.entries import Entry
 from flopmeter.capture.mode import active_recorders, scoped
 from flopmeter.capture.operands import Describer
+from flopmeter.capture.platforms import enabled_kernels
 from flopmeter.capture.weightless.attention import weightless_attention
 from flopmeter.core.rows import Phase
 from flopmeter.rules.attention import heads_first_pairs
@@ -62,7 +63,8 @@ def math_attention(
     recorders = active_recorders()
     if not recorders or min(query.dim(), key.dim()) < 2:
         return overrides.math_attention(*args, **options)
-    if query.is_meta and _fused_is_allowed() and not dispatch.is_transforming():
+    is_fused = enabled_kernels() or recorders[-1].contents.target.attention
+    if query.is_meta and is_fused and not dispatch.is_transforming():
         output = weightless_attention(
             query, key, value, attn_mask, dropout_p, is_causal, options.get("enable_gqa", False)
         )
@@ -78,8 +80,3 @@ def math_attention(
             recorder.note(note)
     with scoped(recorders, WrittenOutAttention(pairs.needed, pairs.dense, dropout_p > 0)):
         return overrides.math_attention(*args, **options)
-
-
-def _fused_is_allowed() -> bool:
-    switches = torch.backends.cuda
-    return bool(switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled())

@@ -38,12 +38,13 @@ class Entry:
     missing: MissingRule | None = None
     has_matmul: bool = False
     on_meta: bool = False
+    device: torch.device | None = None
     in_tf32: Entry | None = None
     replay: Any = None
     is_ordinary: bool = False  # running it is all that there is to do
 
     def content(self) -> tuple[object, ...]:
-        return self.op, self.shapes, self.charges, self.notes, self.missing, self.on_meta
+        return self.op, self.shapes, self.charges, self.notes, self.missing, self.on_meta, self.device
 
 
 def free_entry(label: str) -> Entry:
@@ -134,7 +135,8 @@ def _entry(call: Call, priced: Bill | None, reason: str, tensors: list[torch.Ten
     shapes = tuple(operand.shape for operand in operands[:_MOST_SHAPES])
     has_matmul = any(charge.kind == "matmul" for charge in charges)
     entry = Entry(label, shapes, charges, notes, missing, has_matmul, any(tensor.is_meta for tensor in tensors))
-    if has_matmul and any(tensor.is_cuda for tensor in tensors):
+    entry.device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device if tensors else None)
+    if has_matmul and any(operand.target.is_ampere_or_later for operand in operands):
         in_tf32 = tuple(c._replace(precision="tf32") if c[:2] == ("matmul", "fp32") else c for c in charges)
         entry.in_tf32 = replace(entry, charges=in_tf32) if in_tf32 != charges else None
     return entry

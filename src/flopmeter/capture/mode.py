@@ -15,11 +15,13 @@ from flopmeter._torch.tensors import is_fake
 from flopmeter.capture.attribution import Scope, Site
 from flopmeter.capture.entries import Entry, entry_for, free_entry, uses_tf32
 from flopmeter.capture.plans import Plan, key_of
+from flopmeter.capture.platforms import flash_kernel
 from flopmeter.capture.trees import map_tensors, storage_of, tensors_in
 from flopmeter.capture.weightless import answers
 from flopmeter.capture.weightless.replay import replay_of
 from flopmeter.capture.weightless.symbolic import run_symbolic
 from flopmeter.core.rows import Phase
+from flopmeter.core.target import Target
 from flopmeter.rules.pricing import Charge
 from flopmeter.rules.registry import REGISTRY
 
@@ -38,8 +40,8 @@ class Memory:
         self.entries: dict[object, Entry] = {}
 
 
-@functools.lru_cache(maxsize=1)
-def _shared_memory(rules_revision: int, default_dtype: torch.dtype) -> Memory:
+@functools.lru_cache(maxsize=2)
+def _shared_memory(rules_revision: int, default_dtype: torch.dtype, target: Target, flash_kernel: str) -> Memory:
     """Plans and entries outlive a count, for as long as what they rest on stays the same."""
     return Memory()
 
@@ -60,7 +62,7 @@ class CountingMode(dispatch.Mode):
         self._on_higher_order = on_higher_order
         REGISTRY.load()
         # Symbolic sizes mean something only within their own trace.
-        shared = _shared_memory(REGISTRY.revision, torch.get_default_dtype())
+        shared = _shared_memory(REGISTRY.revision, torch.get_default_dtype(), recorder.contents.target, flash_kernel())
         self._memory = Memory() if recorder.symbolic else shared
         self._plans = self._memory.plans
         self._symbolic = recorder.symbolic

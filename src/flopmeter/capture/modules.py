@@ -68,6 +68,11 @@ class ModuleIndex:
         self._roots.append(self.by_id[id(root)])
         return self.by_id[id(root)]
 
+    def name_of(self, module: nn.Module) -> str | None:
+        """Once names are settled. None for a module that is part of its caller."""
+        seen = self.by_id.get(id(module)) or self._bare_by_type.get(type(module))
+        return None if seen is None else seen.name
+
     def holder_of(self, parameter: torch.Tensor) -> Seen:
         if id(parameter) not in self._holders:
             self._holders[id(parameter)] = self.outside

@@ -11,6 +11,7 @@ import torch
 from flopmeter._torch import tensors
 from flopmeter._torch.dispatch import unobserved
 from flopmeter.capture.masks import count_unmasked
+from flopmeter.capture.platforms import target_of
 from flopmeter.core.precision import precision_name
 from flopmeter.core.rows import Shape
 from flopmeter.rules.operand import Operand
@@ -84,7 +85,8 @@ class Describer:
         self.is_repeatable &= layout == "strided"
         is_required = self._is_required(tensor) if self._is_required else tensor.requires_grad
         dtype, values = precision_name(tensor.dtype), _Values(tensor, self)
-        return Operand(shape, dtype, itemsize, numel, nbytes, layout, is_required, components, values)
+        target = target_of(tensor, self.contents.target)
+        return Operand(shape, dtype, itemsize, numel, nbytes, layout, is_required, components, values, target)
 
 
 class _Values:

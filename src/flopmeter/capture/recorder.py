@@ -26,6 +26,7 @@ from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.literals import KeepingLiterals
 from flopmeter.capture.weightless.symbolic import SymbolicResizing
 from flopmeter.core.tables import Provenance, Tables
+from flopmeter.core.target import ANY_DEVICE, Target
 from flopmeter.core.version import VERSION
 from flopmeter.results.report import DeferredReport, Report
 from flopmeter.rules.registry import REGISTRY
@@ -33,6 +34,10 @@ from flopmeter.rules.registry import REGISTRY
 _NOTHING_RAN = "No op reached PyTorch's dispatcher. A CUDA graph's replay and other runtimes cannot be seen."
 _AUTOCAST_ON_META = (
     "Autocast does nothing on the meta device, so precisions and bytes are those of the model's own dtype."
+)
+_REAL_KERNELS = (
+    "target= and attention= choose the kernels of a weightless run. This one had real tensors, so it counts the "
+    "kernels that ran. Build the model on the meta device to count another device's."
 )
 _LAZY = "A lazy module never ran, so its parameters have no size yet."
 
@@ -52,6 +57,7 @@ class Recorder:
         weightless: bool = False,
         symbolic: bool = False,
         most_repeats: int | None = None,
+        target: Target = ANY_DEVICE,
     ) -> None:
         self.guard = guard
         self.symbolic = symbolic
@@ -63,7 +69,7 @@ class Recorder:
         self._interned: dict[object, Entry] = {}
         self._choices: dict[experts.Choice, int] = {}
         self._saw_meta = self._saw_autocast = False
-        self.contents = Contents(self.note)
+        self.contents = Contents(self.note, target)
         self._named_entries = NamedEntries(self.contents, remembers=not symbolic)
         self.unseen = Unseen(self.note)
         self.index = ModuleIndex(model, self.on_found)
@@ -126,6 +132,13 @@ class Recorder:
         if isinstance(options, int) and isinstance(chosen, int) and chosen < options:
             self._choices.setdefault(experts.Choice(site.module, options, chosen), self.hooks.calls)
 
+    def devices(self) -> list[torch.device]:
+        """Where the products ran, or with none, the other ops. A CPU beside an accelerator only feeds it."""
+        entries = [entry for site in self.attribution.sites.values() for entry in site.tally]
+        working = [entry for entry in entries if entry.has_matmul] or entries
+        found = dict.fromkeys(entry.device for entry in working if entry.device is not None)
+        return [device for device in found if device.type != "cpu"] or [torch.device("cpu")]
+
     def tables(self, provenance: Provenance) -> Tables:
         context, tallies = self._findings(provenance)
         return replace(context, rows=tallies.rows())
@@ -145,6 +158,8 @@ class Recorder:
         self._notes |= {note: None for entry in entries for note in entry.notes}
         if self._saw_meta and self._saw_autocast:
             self.note(_AUTOCAST_ON_META)
+        if not self._saw_meta and self.contents.target != ANY_DEVICE:
+            self.note(_REAL_KERNELS)
         if not entries:
             self.note(_NOTHING_RAN)
         if any(parameter.shape == LAZY_SHAPE for parameter in parameters):
@@ -153,6 +168,7 @@ class Recorder:
             provenance,
             model=provenance.model or ("" if model is None else type_name(model)),
             device=provenance.device or ("meta" if self._saw_meta else _device_of(named)),
+            target=self.contents.target.name if self._saw_meta else "",
             versions={"flopmeter": VERSION, "torch": str(torch.__version__)},
         )
         notes = (*self._notes, *REGISTRY.faults)

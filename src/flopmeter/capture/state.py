@@ -21,7 +21,8 @@ _SETTINGS = (bool, int, float, str, type(None))
 
 
 class StateGuard:
-    def __init__(self) -> None:
+    def __init__(self, copies_at_once: bool = False) -> None:
+        self._copies_at_once = copies_at_once
         self._modules: dict[int, tuple[nn.Module, bool, dict[str, Any], dict[str, Any]]] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -45,6 +46,20 @@ class StateGuard:
             if gradient is not None:
                 self._protect_values(gradient, at_once=type(gradient) is not torch.Tensor)
 
+    def for_unwatched_calls(self) -> StateGuard:
+        """A guard over the same modules and leaves as they are now. No mode will announce a write, so all is copied."""
+        guard = StateGuard(copies_at_once=True)
+        for module, *_ in self._modules.values():
+            guard.protect_module(module)
+        for leaf, _ in self._gradients.values():
+            guard.protect_gradient(leaf)
+        return guard
+
+    def leaves(self, with_gradients: bool) -> list[torch.Tensor]:
+        """The leaves that had no gradient, and if asked those that had one."""
+        leaves = (leaf for leaf, gradient in self._gradients.values() if with_gradients or gradient is None)
+        return [leaf for leaf in leaves if leaf.requires_grad]
+
     def hide_gradients(self) -> None:
         """Leftover gradients would add an accumulation to the count of a backward pass."""
         for leaf, _ in self._gradients.values():
@@ -56,13 +71,15 @@ class StateGuard:
         storage = None if at_once or type(tensor) is not torch.Tensor else storage_of(tensor)
         if storage is None:
             self._copy(tensor)
+        elif self._copies_at_once:
+            self._copy(tensor, to_host=True)  # the device's memory is for the calls
         else:
             self._uncopied.setdefault(storage, []).append(tensor)
 
-    def _copy(self, tensor: torch.Tensor) -> None:
+    def _copy(self, tensor: torch.Tensor, to_host: bool = False) -> None:
         if id(tensor) not in self._copies:
             with without_modes(), torch.no_grad():
-                self._copies[id(tensor)] = tensor, tensor.clone()
+                self._copies[id(tensor)] = tensor, tensor.to("cpu", copy=True) if to_host else tensor.clone()
 
     def before_write(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._uncopied:
@@ -104,7 +121,7 @@ def _write_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
     """Through `.data`, so that a graph that saved the tensor does not see it as changed."""
     with torch.inference_mode(tensor.is_inference()):
         if tensor.layout != torch.strided or tensor.shape != copy.shape or tensor.is_quantized:
-            tensor.data = copy
+            tensor.data = copy.to(tensor.device)
         elif 0 not in tensor.stride() or not tensor.numel():  # a broadcast view cannot have been written
             tensor.data.copy_(copy)
 

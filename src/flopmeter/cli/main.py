@@ -5,13 +5,16 @@ from __future__ import annotations
 import click
 
 from flopmeter.cli.count import count
+from flopmeter.cli.devices import devices
+from flopmeter.cli.measure import measure, profile
 from flopmeter.core.version import VERSION
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="flopmeter")
 def main() -> None:
-    """How much work a PyTorch model is: FLOPs, MACs, bytes and parameters."""
+    """How much work a PyTorch program is, and how well the hardware does it."""
 
 
-main.add_command(count)
+for command in (count, measure, profile, devices):
+    main.add_command(command)

@@ -1,4 +1,4 @@
-"""The options that choose a model's sizes, which several commands share."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
@@ -12,8 +12,19 @@ from flopmeter.core.units import parse_size
 if TYPE_CHECKING:
     from flopmeter.sources.workload import Request
 
-_MODEL_OPTIONS = (
-    click.argument("model"),
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+size_options = stacked(
     click.option(
         "--input",
         "inputs",
@@ -36,12 +47,25 @@ _MODEL_OPTIONS = (
     ),
     click.option("--trust-remote-code", is_flag=True, help="Run the code that a config points to."),
 )
+model_options = stacked(click.argument("model"), size_options)
+run_options = stacked(
+    click.option(
+        "--device", metavar="NAME", help="cpu, cuda:1 and so on. By default the accelerator, if there is one."
+    ),
+    click.option("--threads", type=click.IntRange(min=1), help="How many CPU threads torch uses."),
+    click.option("--compile", "compiles", is_flag=True, help="Run the model under torch.compile."),
+)
+peak_option = click.option(
+    "--peak", metavar="DEVICE", help="A device's name, or FLOP/s like 312T. By default the device in use."
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the saved format, which flopmeter.load reads."
+)
 
 
-def model_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_MODEL_OPTIONS):
-        command = option(command)
-    return command
+def listed(names: str | None) -> list[str]:
+    """From "h100,a100"."""
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
 def request_from(

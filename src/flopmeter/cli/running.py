@@ -13,6 +13,8 @@ from typing import Any
 import click
 
 from flopmeter.core.errors import FlopmeterError, UnknownOpError, summarise
+from flopmeter.core.progress import listening
+from flopmeter.render.columns import printable
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 
@@ -52,11 +54,28 @@ def keeping_output_clean() -> Iterator[None]:
             yield
 
 
+@contextlib.contextmanager
+def showing_progress() -> Iterator[None]:
+    """On standard error: a spinner in a terminal, and elsewhere a line for each activity."""
+    if not sys.stderr.isatty():
+        with listening(lambda activity: click.echo(f"{printable(activity)} ...", err=True)):
+            yield
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with (
+        Console(stderr=True).status("") as status,
+        listening(lambda activity: status.update(Text(printable(activity)))),
+    ):
+        yield
+
+
 def show(text: str) -> None:
     """Prints text, in plain characters where the terminal cannot encode the others."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
         text.encode(encoding)
     except UnicodeEncodeError:
-        text = text.translate(str.maketrans("×─│├└…−·", "x-|+`~-*")).encode(encoding, "replace").decode(encoding)
+        text = text.translate(str.maketrans("×─│├└…−·µ", "x-|+`~-*u")).encode(encoding, "replace").decode(encoding)
     click.echo(text.rstrip("\n"))

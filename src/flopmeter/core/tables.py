@@ -48,6 +48,7 @@ class Provenance:
     device: str = ""
     selection: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    target: str = ""
 
 
 class Totals(NamedTuple):

@@ -36,6 +36,20 @@ def format_count(value: int) -> str:
     return " ".join(_scaled(value, _COUNT_NAMES)).strip()
 
 
+def format_seconds(seconds: float) -> str:
+    unit, scale = next((step for step in (("s", 1.0), ("ms", 1e3), ("µs", 1e6)) if seconds * step[1] >= 1), ("ns", 1e9))
+    return (
+        f"{seconds * scale:,.{0 if seconds >= 1000 else 1 if seconds * scale >= 100 else 2}f} {unit}"
+        if seconds
+        else "0 s"
+    )
+
+
+def format_share(fraction: float) -> str:
+    """A percentage that is never rounded to nothing."""
+    return f"{fraction:.1%}" if not 0 < fraction < 0.01 else f"{fraction * 100:.2g}%"
+
+
 def format_shape(shape: Shape) -> str:
     return "×".join("?" if isinstance(size, int) and size < 0 else str(size) for size in shape) or "scalar"
 

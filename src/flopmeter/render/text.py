@@ -18,20 +18,20 @@ Figure = tuple[str, str, str]
 
 def report(tables: Tables, depth: int | None, by: str) -> str:
     breakdown = module_tree(tables, depth) if by == "module" else _grouped(tables, by)
-    sections = [
-        _heading(tables),
-        figure_lines(_figures(tables)),
-        breakdown,
-        _accounting(tables) + notes(tables.notes),
-    ]
-    return "\n\n".join("\n".join(section) for section in sections if section)
+    return sections(
+        heading(tables), figure_lines(_figures(tables)), breakdown, accounting(tables) + notes(tables.notes)
+    )
+
+
+def sections(*parts: list[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
 def as_html(text: str) -> str:
     return f'<pre style="line-height: 1.25; white-space: pre; overflow-x: auto">{html.escape(text)}</pre>'
 
 
-def _heading(tables: Tables) -> list[str]:
+def heading(tables: Tables) -> list[str]:
     source = tables.provenance
     work: Counter[str] = Counter()
     for row in tables.rows:
@@ -43,6 +43,7 @@ def _heading(tables: Tables) -> list[str]:
         f"input {', '.join(source.inputs)}" if source.inputs else "",
         " and ".join(main),
         device,
+        f"kernels of {source.target}" if source.target else "",
     ]
     lines = wrapped(f"{source.model or 'Program'}: {'; '.join(filter(None, facts))}".rstrip(": "), rest="  ")
     return lines + (wrapped(f"Only {source.selection}") if source.selection else [])
@@ -167,7 +168,7 @@ def _grouped(tables: Tables, label: str) -> list[str]:
     return columns([label.capitalize(), "Calls", "FLOPs", "Hardware", "Other ops", "Bytes", "Share"], lines)
 
 
-def _accounting(tables: Tables) -> list[str]:
+def accounting(tables: Tables) -> list[str]:
     if tables.unknown():
         return unknown_ops(tables)
     calls = sum(row.cost.calls for row in tables.rows)

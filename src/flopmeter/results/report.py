@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from flopmeter.core.device import Device
 from flopmeter.core.errors import UnknownOpError, unknown_name
 from flopmeter.core.files import FilePath, write_atomically
 from flopmeter.core.precision import PRECISIONS, precision_name
 from flopmeter.core.rows import KINDS, PHASES, STATUSES, Row, is_within
 from flopmeter.core.tables import Module, Parameter, Provenance, Tables, Totals
 from flopmeter.render import text
+from flopmeter.results.bounds import Bounds
 from flopmeter.results.report_file import encode_report
 
 Labels = str | Iterable[str] | None
@@ -194,6 +196,10 @@ class Report:
     def table(self, depth: int | None = None, by: str = "module") -> str:
         """The printed report, with the module tree cut at `depth`, or grouped by another label."""
         return text.report(self.tables, depth, _checked("grouping", by, GROUPINGS))
+
+    def on(self, *devices: str | Device) -> Bounds:
+        """The roofline's least time on each of these devices, and whether the weights and cache fit there."""
+        return Bounds.of(self.tables, devices)
 
     def to_json(self) -> str:
         return encode_report(self.tables)

@@ -110,15 +110,14 @@ def as_json(content: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f" {json.dumps(name)}: {field(value)}" for name, value in content.items()) + "\n}\n"
 
 
-def encode_report(tables: Tables) -> str:
+def encode_report(tables: Tables, **further: Any) -> str:
+    return as_json({"format": FORMAT, "version": VERSION} | report_content(tables) | further)
+
+
+def report_content(tables: Tables) -> dict[str, Any]:
     rows = [dict(zip(Row._fields[:-1], row, strict=False)) | row.cost._asdict() for row in tables.rows]
-    head = {
-        "format": FORMAT,
-        "version": VERSION,
-        "totals": tables.totals()._asdict(),
-        "unknown": tables.unknown(),
-    }
-    return as_json(head | context_of(tables) | {"rows": rows})
+    head = {"totals": tables.totals()._asdict(), "unknown": tables.unknown()}
+    return head | context_of(tables) | {"rows": rows}
 
 
 def decode_report(content: dict[str, Any]) -> Tables:

@@ -1,4 +1,4 @@
-"""Fused attention kernels. They differ in layout and in how they align a mask, and share one cost."""
+"""Fused attention kernels. They need the same work, and differ in layout, in how they align a mask, and in tiles."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from flopmeter.rules.operand import Operand
-from flopmeter.rules.pairs import NO_PAIRS, Pairs
+from flopmeter.rules.kernels import EXACT, UNPUBLISHED, Heads, Kernel
+from flopmeter.rules.operand import Operand, bytes_of
+from flopmeter.rules.pairs import NO_PAIRS, Gradients, Pairs
 from flopmeter.rules.registry import ops
-from flopmeter.rules.work import Part, Work
+from flopmeter.rules.work import Work
 
 Arguments = dict[str, Any]
 
 _FORWARD = "2(d_qk + d_v) + 6 per pair that the mask lets through, and 2 more with dropout."
 _BACKWARD = "Per pair, where required: 2·d_v for dV, 2·d_v + 5 for the scores' gradient, 2·d_qk each for dQ and dK."
+_SCORE_BYTES = 4
 _UNREADABLE_LENGTHS = "Packed sequence lengths could not be read, so each sequence counts at the longest."
 
 
@@ -37,7 +39,9 @@ def heads_first_pairs(query: Operand, key: Operand, mask: Operand | None, causal
 
 def _heads_first(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
     described: Pairs | None = arguments.get("pairs")  # a weightless run may know the mask by its pattern
-    return described or heads_first_pairs(query, key, _mask_of(arguments), arguments.get("is_causal", False))
+    pairs = described or heads_first_pairs(query, key, _mask_of(arguments), arguments.get("is_causal", False))
+    structure: Pairs | None = arguments.get("structure")  # a mask's pattern, for a kernel that takes no tensor
+    return replace(pairs, bands=structure.bands) if structure and structure.needed >= pairs.needed else pairs
 
 
 def _heads_first_flash(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
@@ -119,46 +123,79 @@ def _varlen(query: Operand, key: Operand, arguments: Arguments) -> Pairs:
     return _flash(query, key, arguments | starts | {"window_size_left": left, "window_size_right": right})
 
 
-def _register(pairs_of: Callable[[Operand, Operand, Arguments], Pairs], forward: str, backward: str) -> None:
+def _kernel(name: str, heads_axis: int, query: Operand, key: Operand, arguments: Arguments) -> Kernel:
+    """The op names its kernel. In a weightless run that is chosen, and comes as an argument."""
+    target = query.target
+    if name == "flash2" and (target.attention in ("flash3", UNPUBLISHED) or query.dtype == "fp8"):
+        name = UNPUBLISHED if target.attention == UNPUBLISHED else "flash3"
+    if name in ("flash2", "efficient") and target.capability == "other":  # ROCm has kernels of its own for these
+        name = UNPUBLISHED
+    group = query.size(heads_axis) // key.size(heads_axis) if name == "flash2" and key.numel else 1
+    return arguments.get("kernel") or Kernel(name, target, query.dtype, max(group, 1))
+
+
+def _with_scores_in_memory(work: Work, pairs: Pairs, passes: int, inputs: list[Any], result: Any) -> Work:
+    """The math backend writes its scores and their softmax, and reads each back."""
+    scores = passes * _SCORE_BYTES * pairs.dense
+    return work.moving(bytes_of(inputs) + scores, bytes_of(result) + scores)
+
+
+def _register(
+    kernel_name: str, pairs_of: Callable[[Operand, Operand, Arguments], Pairs], forward: str, backward: str = ""
+) -> None:
+    def cost(
+        is_backward: bool, query: Operand, key: Operand, value: Operand, result: Any, arguments: Arguments
+    ) -> Work:
+        pairs = pairs_of(query, key, arguments)
+        kernel = _kernel(kernel_name, -3 if pairs_of is _heads_first_flash else -2, query, key, arguments)
+        heads = Heads(query.size(-1), value.size(-1), arguments.get("dropout_p", 0) > 0)
+        required = Gradients.of(query, key, value, _mask_of(arguments))
+        work = pairs.backward(heads, required, kernel) if is_backward else pairs.forward(heads, kernel)
+        if kernel.name != "math":
+            return work
+        return _with_scores_in_memory(work, pairs, 2 + is_backward, [query, key, value, *arguments.values()], result)
+
     @ops(forward, _FORWARD)
-    def forward_rule(*, query: Operand, key: Operand, value: Operand, **arguments: Any) -> Work:
-        pairs = pairs_of(query, key, arguments)
-        return pairs.forward(query.size(-1), value.size(-1), arguments.get("dropout_p", 0) > 0)
+    def forward_rule(*, query: Operand, key: Operand, value: Operand, result: Any, **arguments: Any) -> Work:
+        return cost(False, query, key, value, result, arguments)
 
-    @ops(backward, _BACKWARD)
-    def backward_rule(*, query: Operand, key: Operand, value: Operand, **arguments: Any) -> Work:
-        pairs = pairs_of(query, key, arguments)
-        return pairs.backward(query, key, value, arguments.get("dropout_p", 0) > 0, _mask_of(arguments))
+    @ops(backward or " ".join(f"{name}_backward" for name in forward.split()), _BACKWARD)
+    def backward_rule(*, query: Operand, key: Operand, value: Operand, result: Any, **arguments: Any) -> Work:
+        return cost(True, query, key, value, result, arguments)
 
 
+_register(EXACT, _heads_first, "scaled_dot_product_attention")
+_register("cpu-flash", _heads_first, "_scaled_dot_product_flash_attention_for_cpu")
+_register("efficient", _heads_first, "_scaled_dot_product_efficient_attention")
+_register("cudnn", _heads_first, "_scaled_dot_product_cudnn_attention")
 _register(
+    UNPUBLISHED,
     _heads_first,
-    """scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
-    """scaled_dot_product_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward
-    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
-    _scaled_dot_product_fused_attention_overrideable_backward""",
+    "_scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps",
+    "_scaled_dot_product_fused_attention_overrideable_backward",
 )
-_register(_heads_first_flash, "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward")
+_register("flash2", _heads_first_flash, "_scaled_dot_product_flash_attention")
 _register(
+    "flash2",
     _flash,
     "_flash_attention_forward _flash_attention_forward_no_dropout_inplace",
     "_flash_attention_backward",
 )
-_register(_efficient, "_efficient_attention_forward", "_efficient_attention_backward")
-_register(_cudnn, "_cudnn_attention_forward", "_cudnn_attention_backward")
-_register(_varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward")
+_register("efficient", _efficient, "_efficient_attention_forward", "_efficient_attention_backward")
+_register("cudnn", _cudnn, "_cudnn_attention_forward", "_cudnn_attention_backward")
+_register(
+    "flash2", _varlen, "torch_attn::_varlen_attn torch_attn::_varlen_attn_out", "torch_attn::_varlen_attn_backward"
+)
 
 
 @ops("higher_order::flex_attention")
 def flex_attention(query: Operand, value: Operand, pairs: Pairs) -> Work:
     """2(d_qk + d_v) + 6 per pair that the block mask lets through. `score_mod` is left out."""
-    return pairs.forward(query.size(-1), value.size(-1))
+    return pairs.forward(Heads(query.size(-1), value.size(-1)), Kernel("flex", query.target))
 
 
 @ops("higher_order::flex_attention_backward")
 def flex_attention_backward(query: Operand, key: Operand, value: Operand, pairs: Pairs) -> Work:
     """As the other kernels' backward. The hardware runs seven products in place of five."""
-    second_pass = Part("matmul", hardware_flops=2 * (query.size(-1) + value.size(-1)) * pairs.executed)
-    return pairs.backward(query, key, value) + Work((second_pass,))
+    heads = Heads(query.size(-1), value.size(-1))
+    return pairs.backward(heads, Gradients.of(query, key, value), Kernel("flex", query.target))

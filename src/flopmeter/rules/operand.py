@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from flopmeter.core.precision import is_complex, is_floating
 from flopmeter.core.rows import Shape
+from flopmeter.core.target import Target
 
 
 class Values(Protocol):
@@ -46,6 +47,7 @@ class Operand:
     `numel` is the values that it holds: the stored ones if it is sparse, the real ones if it is nested.
     `nbytes` is what reading it once moves, so an axis that is only broadcast does not count.
     A nested tensor has its padded size as `shape`, and its members' sizes in `components`.
+    `target` is the device whose kernels run on it, or are assumed to.
     """
 
     shape: Shape
@@ -57,6 +59,7 @@ class Operand:
     requires_grad: bool = False
     components: tuple[Shape, ...] = ()
     values: Values = field(default=_NoValues(), repr=False, compare=False)
+    target: Target = field(default=Target(), repr=False)
 
     @staticmethod
     def dense(shape: Shape, dtype: str, itemsize: int) -> Operand:

@@ -6,7 +6,9 @@ import math
 from dataclasses import dataclass, replace
 
 from flopmeter.core.rows import Kind
+from flopmeter.rules.kernels import Execution, Heads, Kernel
 from flopmeter.rules.operand import Operand
+from flopmeter.rules.tiles import Band
 from flopmeter.rules.work import Part, Work
 
 SOFTMAX_FLOPS = 6  # scale, max, subtract, exp, sum, divide
@@ -14,44 +16,26 @@ SOFTMAX_BACKWARD_FLOPS = 5  # p·(g − Σ g·p), then the scale
 DROPOUT_FLOPS = 2
 UNREADABLE_MASK = "An attention mask could not be read, so that attention counts every query-key pair."
 
-
-def band_pairs(queries: int, keys: int, low: int | None = None, high: int | None = None) -> int:
-    """The pairs (i, j) with low <= j − i <= high. None leaves that side open."""
-
-    def triangle(side: int) -> int:
-        return side * (side + 1) // 2 if side > 0 else 0
-
-    def up_to(diagonal: int) -> int:
-        """Row i has i + diagonal + 1 pairs, less those beyond either edge of the rectangle."""
-        unclipped = triangle(queries + diagonal) - triangle(diagonal)
-        return unclipped - triangle(queries + diagonal - keys) + triangle(diagonal - keys)
-
-    return (queries * keys if high is None else up_to(high)) - (0 if low is None else up_to(low - 1))
-
-
-def chunked_pairs(queries: int, keys: int, chunk: int) -> int:
-    """Causal pairs inside chunks of `chunk` keys, for queries that are the last of the keys."""
-
-    def within(length: int) -> int:
-        rest = length % chunk
-        return length // chunk * (chunk * (chunk + 1) // 2) + rest * (rest + 1) // 2
-
-    return within(keys) - within(keys - queries)
+_SKIPS_EXACTLY = Kernel()
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Query-key pairs over all heads: those needed, those of the full square, and those executed."""
+    """Query-key pairs over all heads: those needed, and those of the full square.
+
+    `bands` is what the kernel is told of the mask, and so can skip by. A block mask gives `in_blocks` instead.
+    """
 
     needed: int
     dense: int
-    executed: int
+    bands: tuple[Band, ...] = ()
+    in_blocks: int | None = None
     notes: tuple[str, ...] = ()
 
     @staticmethod
     def in_band(planes: int, queries: int, keys: int, low: int | None = None, high: int | None = None) -> Pairs:
-        needed = planes * band_pairs(queries, keys, low, high)
-        return Pairs(needed, planes * queries * keys, needed)
+        band = Band(planes, queries, keys, low, high)
+        return Pairs(band.pairs, band.dense, (band,))
 
     @staticmethod
     def under_mask(
@@ -67,33 +51,55 @@ class Pairs:
         return replace(structural, needed=unmasked * (planes // math.prod(mask.shape[:-2])))
 
     def __add__(self, other: Pairs) -> Pairs:
-        sums = self.needed + other.needed, self.dense + other.dense, self.executed + other.executed
-        return Pairs(*sums, self.notes + other.notes)
+        sums = self.needed + other.needed, self.dense + other.dense, self.bands + other.bands
+        return Pairs(*sums, notes=self.notes + other.notes)
 
-    def executing_all(self) -> Pairs:
-        return replace(self, executed=self.dense)
+    def forward(self, heads: Heads, kernel: Kernel = _SKIPS_EXACTLY) -> Work:
+        run = self._run(kernel, heads, backward=False)
+        softmax = SOFTMAX_FLOPS + DROPOUT_FLOPS * heads.dropout
+        products = self._part("matmul", 2 * (heads.d_qk + heads.d_v), run.product_flops)
+        return self._work(products, self._part("elementwise", softmax, softmax * run.pairs), run, kernel)
 
-    def _part(self, kind: Kind, needed_each: int, executed_each: int) -> Part:
-        return Part(kind, needed_each * self.needed, needed_each * self.dense, executed_each * self.executed)
+    def backward(self, heads: Heads, required: Gradients, kernel: Kernel = _SKIPS_EXACTLY) -> Work:
+        """The required gradients. A fused kernel builds the scores again, and computes all three regardless."""
+        run = self._run(kernel, heads, backward=True)
+        scores = required.query or required.key or required.bias
+        per_pair = 2 * heads.d_v * (required.value + scores) + 2 * heads.d_qk * (required.query + required.key)
+        softmax = SOFTMAX_BACKWARD_FLOPS + DROPOUT_FLOPS * heads.dropout
+        if kernel.name == "math":  # it kept the scores
+            executed = per_pair * run.pairs, softmax * scores * run.pairs
+        else:
+            executed = run.product_flops, (softmax + SOFTMAX_FLOPS) * run.pairs
+        products = self._part("matmul", per_pair, executed[0])
+        return self._work(products, self._part("elementwise", softmax * scores, executed[1]), run, kernel)
 
-    def forward(self, d_qk: int, d_v: int, dropout: bool = False) -> Work:
-        products, softmax = 2 * (d_qk + d_v), SOFTMAX_FLOPS + DROPOUT_FLOPS * dropout
-        parts = self._part("matmul", products, products), self._part("elementwise", softmax, softmax)
-        return Work(parts, notes=self.notes)
+    def _run(self, kernel: Kernel, heads: Heads, backward: bool) -> Execution:
+        if kernel.name == "math":
+            return kernel.run([Band(1, 1, self.dense)], heads, backward)
+        if self.in_blocks is None:
+            return kernel.run(self.bands, heads, backward)
+        return kernel.run_blocks(self.in_blocks, heads, backward)
 
-    def backward(
-        self, query: Operand, key: Operand, value: Operand, dropout: bool = False, bias: Operand | None = None
-    ) -> Work:
-        """The required gradients. A fused kernel rebuilds the scores and computes all three regardless."""
-        d_qk, d_v = query.size(-1), value.size(-1)
-        scores = query.requires_grad or key.requires_grad or (bias is not None and bias.requires_grad)
-        products = 2 * d_v * (value.requires_grad + scores) + 2 * d_qk * (query.requires_grad + key.requires_grad)
-        softmax = SOFTMAX_BACKWARD_FLOPS + DROPOUT_FLOPS * dropout
-        parts = (
-            self._part("matmul", products, 2 * (3 * d_qk + 2 * d_v)),
-            self._part("elementwise", softmax * scores, softmax + SOFTMAX_FLOPS),
-        )
-        return Work(parts, notes=self.notes)
+    def _part(self, kind: Kind, per_pair: int, executed: int) -> Part:
+        return Part(kind, per_pair * self.needed, per_pair * self.dense, executed)
+
+    def _work(self, products: Part, softmax: Part, run: Execution, kernel: Kernel) -> Work:
+        work = Work((products, softmax), notes=self.notes + run.notes, is_estimate=run.is_estimate)
+        return work.at("fp32") if kernel.name == "math" and kernel.precision in ("fp16", "bf16") else work
 
 
-NO_PAIRS = Pairs(0, 0, 0)
+@dataclass(frozen=True)
+class Gradients:
+    """Which of attention's inputs need a gradient."""
+
+    query: bool = True
+    key: bool = True
+    value: bool = True
+    bias: bool = False
+
+    @staticmethod
+    def of(*operands: Operand | None) -> Gradients:
+        return Gradients(*(operand is not None and operand.requires_grad for operand in operands))
+
+
+NO_PAIRS = Pairs(0, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from flopmeter.rules.kernels import Heads
 from flopmeter.rules.operand import Operand
 from flopmeter.rules.pairs import NO_PAIRS, UNREADABLE_MASK, Pairs
 from flopmeter.rules.registry import ops
@@ -44,7 +45,7 @@ def multi_head_attention(
 ) -> Work:
     """Four projections with biases, and attention over the pairs that the mask lets through."""
     pairs, head_size = _pairs(query, key, num_head, mask, mask_type), embed_dim // num_head
-    work = _linear(2 * query.rows + 2 * key.rows, proj_weight) + pairs.forward(head_size, head_size)
+    work = _linear(2 * query.rows + 2 * key.rows, proj_weight) + pairs.forward(Heads(head_size, head_size))
     return work + Work.reduction(pairs.dense if need_weights and average_attn_weights else 0)
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from flopmeter.api.count import count
+from flopmeter.api.targets import assumed_target
 from flopmeter.core.errors import FlopmeterError, InputError, summarise
 from flopmeter.results.report import Report
 from flopmeter.sources import configs
@@ -24,16 +25,28 @@ _FORMS = "Write torchvision:NAME, timm:NAME, hf:ID, file.py:function, or the pat
 
 
 def count_named(name: str, request: Request) -> Report:
-    if request.backward and request.task not in (None, "train"):
-        raise InputError(f"--backward means --task train, and cannot go with --task {request.task}.")
+    assumed_target(request.target, request.attention)  # a misspelt name is refused before the model is built
     found = resolve(name, request)
     if isinstance(found, Workload):
-        return _renamed(_count_workload(found, request.backward or request.task == "train"), found.name, found.notes)
-    return _renamed(_count_language_model(found, request), name)
+        return renamed(_count_workload(found, request), found.name, found.notes)
+    return renamed(_count_language_model(found, request), name)
+
+
+def is_script(name: str) -> bool:
+    return _SCRIPT.fullmatch(name) is not None
 
 
 def resolve(name: str, request: Request) -> Workload | Any:
     """A model with its inputs, or the config of a causal language model."""
+    if request.backward and request.task not in (None, "train"):
+        raise InputError(f"--backward means --task train, and cannot go with --task {request.task}.")
+    found = _found(name, request)
+    return (
+        replace(found, backward=request.backward or request.task == "train") if isinstance(found, Workload) else found
+    )
+
+
+def _found(name: str, request: Request) -> Workload | Any:
     library, _, rest = name.partition(":")
     if script := _SCRIPT.fullmatch(name):
         return script_workload(script[1], script[2], request)
@@ -63,16 +76,18 @@ def _guess(name: str) -> str:
     )
 
 
-def _count_workload(workload: Workload, backward: bool) -> Report:
+def _count_workload(workload: Workload, request: Request) -> Report:
+    kernels: dict[str, Any] = {"target": request.target, "attention": request.attention}
     try:
-        return count(workload.model, *workload.args, kwargs=workload.kwargs, backward=backward)
+        return count(workload.model, *workload.args, kwargs=workload.kwargs, backward=workload.backward, **kernels)
     except FlopmeterError:
         raise
     except Exception as error:
         raise InputError(f"{workload.name} raised {summarise(error)}. Check its inputs.") from error
 
 
-def _count_language_model(config: Any, request: Request) -> Report:
+def language_task(request: Request) -> tuple[str, int, int | None]:
+    """The task, the batch and the length."""
     batch, seq = request.batch or 1, request.seq
     if request.inputs:
         if len(request.inputs) > 1 or len(request.inputs[0].shape) != 2 or request.batch or request.seq:
@@ -81,12 +96,18 @@ def _count_language_model(config: Any, request: Request) -> Report:
     task = request.task or ("train" if request.backward or request.tokens else "prefill")
     if task != "train":
         request.refuse(f"--task {task}", tokens="It gives the cost of a training run: use --task train.")
-    model = LanguageModel(config, dtype=request.dtype, trust_remote_code=request.trust_remote_code)
+    return task, batch, seq
+
+
+def _count_language_model(config: Any, request: Request) -> Report:
+    task, batch, seq = language_task(request)
+    kernels = {"target": request.target, "attention": request.attention}
+    model = LanguageModel(config, dtype=request.dtype, trust_remote_code=request.trust_remote_code, **kernels)
     if task == "train":
         return model.train(batch, seq, tokens=request.tokens)
     return model.prefill(batch, seq) if task == "prefill" else model.decode(batch, seq)
 
 
-def _renamed(report: Report, name: str, notes: tuple[str, ...] = ()) -> Report:
+def renamed(report: Report, name: str, notes: tuple[str, ...] = ()) -> Report:
     tables = report.tables
     return Report(replace(tables, provenance=replace(tables.provenance, model=name), notes=(*notes, *tables.notes)))

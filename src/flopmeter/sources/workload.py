@@ -27,6 +27,8 @@ class Request:
     tokens: int | None = None
     trust_remote_code: bool = False
     device: torch.device = META
+    target: str | None = None
+    attention: str | None = None
 
     def refuse(self, model: str, **remedies: str) -> None:
         """An option that does not apply is an error, and never ignored."""
@@ -44,3 +46,4 @@ class Workload:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    backward: bool = False

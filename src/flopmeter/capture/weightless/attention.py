@@ -5,18 +5,27 @@ Left to itself, the meta device takes the math backend: in fp32, and with every 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from flopmeter._torch.dispatch import unobserved
 from flopmeter.capture.mode import active_recorders
+from flopmeter.capture.operands import shape_of
+from flopmeter.capture.platforms import enabled_kernels
+from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.symbolic import laid_out_like
 from flopmeter.core.errors import InputError
+from flopmeter.core.precision import precision_name
+from flopmeter.core.target import ANY_DEVICE, Target
+from flopmeter.rules.kernel_choice import Problem, choose_kernel
+from flopmeter.rules.kernels import EXACT, Heads, Kernel
 from flopmeter.rules.pairs import Pairs
 
 OP = "aten::scaled_dot_product_attention"
-_ASSUMED = "Attention is assumed to run as a fused flash attention kernel."
+_TAKE_NO_MASK = ("flash2", "flash3", "flex")
 
 
 def weightless_attention(
@@ -32,7 +41,36 @@ def weightless_attention(
     """Takes what `scaled_dot_product_attention` takes, or the `pairs` themselves in place of a mask."""
     leading = _leading_shape(query, key, value, mask, grouped)
     settings = {"dropout_p": dropout_p, "is_causal": is_causal, "pairs": pairs}
-    return _Attention.apply(query, key, value, mask, leading, settings)  # type: ignore[no-any-return]
+    return _Attention.apply(query, key, value, mask, leading, settings, enabled_kernels())  # type: ignore[no-any-return]
+
+
+def kernel_for(target: Target, arguments: dict[str, Any], enabled: Collection[str]) -> Kernel:
+    query, key, value = (shape_of(arguments[name]) for name in ("query", "key", "value"))
+    precision = precision_name(arguments["query"].dtype)
+    if target == ANY_DEVICE:  # asking about the sizes would only narrow a formula's pieces
+        return Kernel(EXACT, target, precision)
+    heads = Heads(query[-1], value[-1], arguments["dropout_p"] > 0)
+    is_lopsided = arguments["is_causal"] and query[-2] != key[-2]
+    problem = Problem(heads, precision, arguments["attn_mask"] is not None, is_lopsided)
+    group = query[-3] // key[-3] if min(len(query), len(key)) > 2 and key[-3] else 1
+    return Kernel(choose_kernel(target, problem, enabled), target, precision, max(group, 1))
+
+
+def _charge(name: str, arguments: dict[str, Any], result: Any, enabled: Collection[str]) -> None:
+    for recorder in active_recorders():
+        kernel = kernel_for(recorder.contents.target, arguments, enabled)
+        structure = _structure(arguments, recorder.contents) if kernel.name in _TAKE_NO_MASK else None
+        recorder.charge(name, arguments | {"kernel": kernel, "structure": structure}, result)
+
+
+def _structure(arguments: dict[str, Any], contents: Contents) -> Pairs | None:
+    """A kernel that takes no mask tensor would be told the mask's pattern, and skip by it."""
+    mask, query, key = (arguments[name] for name in ("attn_mask", "query", "key"))
+    lengths = query.size(-2), key.size(-2)
+    if mask is None or not mask.is_meta or arguments["pairs"] or mask.shape[-2:] != lengths:
+        return None
+    pattern = contents.pattern_of(mask) if all(isinstance(length, int) for length in lengths) else None
+    return pattern and pattern.over(math.prod(shape_of(query)[:-2]), *lengths)
 
 
 def _leading_shape(
@@ -62,14 +100,13 @@ def _laid_out_like(model: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Any, key: Any, value: Any, mask: Any, leading: Any, settings: Any) -> torch.Tensor:
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        query, key, value, mask, leading, settings, ctx.enabled = inputs
         with unobserved():
             output = _laid_out_like(query, (*leading, query.size(-2), value.size(-1)))
             logsumexp = query.new_empty((*leading, query.size(-2)), dtype=torch.float32)
         arguments = {"query": query, "key": key, "value": value, "attn_mask": mask, **settings}
-        for recorder in active_recorders():
-            recorder.note(_ASSUMED)
-            recorder.charge(OP, arguments, (output, logsumexp))
+        _charge(OP, arguments, (output, logsumexp), ctx.enabled)
         ctx.save_for_backward(query, key, value, mask, output, logsumexp)
         ctx.settings = settings
         return output
@@ -83,11 +120,10 @@ class _Attention(torch.autograd.Function):
             gradients += [_laid_out_like(mask, mask.shape)] if ctx.needs_input_grad[3] else []
         arguments = dict(zip(("query", "key", "value", "attn_mask"), inputs, strict=True))
         arguments |= {"grad_out": gradient, "out": output, "logsumexp": logsumexp, **ctx.settings}
-        for recorder in active_recorders():
-            recorder.charge(f"{OP}_backward", arguments, gradients)
+        _charge(f"{OP}_backward", arguments, gradients, ctx.enabled)
         if torch.is_grad_enabled():
             gradients = [_Final.apply(result, query, key, value, gradient) for result in gradients]
-        return (*gradients, None, None, None)[:6]
+        return (*gradients, None, None, None, None)[:7]
 
 
 class _Final(torch.autograd.Function):

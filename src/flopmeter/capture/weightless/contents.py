@@ -16,6 +16,7 @@ from flopmeter.capture.plans import Plan
 from flopmeter.capture.trees import storage_of, tensors_in
 from flopmeter.capture.weightless.patterns import Pattern, find_pattern, unmasked_pairs
 from flopmeter.capture.weightless.recipes import LARGEST, Layout, Recipe, TooLargeError, Trust, View, views_in
+from flopmeter.core.target import ANY_DEVICE, Target
 
 GUESSED_INTEGERS = "The program read integers that have no values on the meta device. They were taken to be 1."
 GUESSED_FLOATS = (
@@ -44,8 +45,9 @@ _DEEPEST = 48
 
 
 class Contents:
-    def __init__(self, note: Callable[[str], None] = lambda note: None) -> None:
+    def __init__(self, note: Callable[[str], None] = lambda note: None, target: Target = ANY_DEVICE) -> None:
         self.note = note
+        self.target = target
         self.float_guesses = 0
         self._recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
         self._masked_biases: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()

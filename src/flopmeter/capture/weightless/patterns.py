@@ -11,7 +11,8 @@ import torch
 from flopmeter.capture.masks import allowed, count_by_rows
 from flopmeter.capture.operands import size_of
 from flopmeter.capture.weightless.recipes import Sizes, View
-from flopmeter.rules.pairs import band_pairs, chunked_pairs
+from flopmeter.rules.pairs import Pairs
+from flopmeter.rules.tiles import Band, chunked_pairs
 
 RowsOf = Callable[[torch.Tensor], torch.Tensor]
 
@@ -34,12 +35,23 @@ class Pattern(NamedTuple):
     def pairs(self, queries: int, keys: int) -> int:
         if self.chunk is not None:
             return chunked_pairs(queries, keys, self.chunk)
+        return self._band(1, queries, keys).pairs
+
+    def over(self, planes: int, queries: int, keys: int) -> Pairs:
+        """For a kernel that is told the pattern. It takes each chunk as a sequence of its own."""
+        bands = [self._band(planes, queries, keys)]
+        if self.chunk is not None:
+            cached = (keys - queries) % self.chunk
+            first = min(queries, self.chunk - cached)
+            whole, last = divmod(queries - first, self.chunk)
+            pieces = (1, first, cached + first), (whole, self.chunk, self.chunk), (1, last, last)
+            bands = [self._band(planes * times, new, length) for times, new, length in pieces if times and new]
+        return Pairs(planes * self.pairs(queries, keys), planes * queries * keys, tuple(bands))
+
+    def _band(self, planes: int, queries: int, keys: int) -> Band:
         own = keys - queries
-        low, high = (
-            None if self.behind is None else own - self.behind,
-            None if self.ahead is None else own + self.ahead,
-        )
-        return band_pairs(queries, keys, low, high)
+        low = None if self.behind is None else own - self.behind
+        return Band(planes, queries, keys, low, None if self.ahead is None else own + self.ahead)
 
     def rows(self, rows: torch.Tensor, queries: int, keys: int) -> torch.Tensor:
         own, key = (rows + keys - queries)[:, None], torch.arange(keys, device="cpu")

@@ -12,9 +12,12 @@ from torch import nn
 
 from flopmeter.api.running import ignored
 from flopmeter.capture.mode import active_recorders
-from flopmeter.capture.weightless.attention import weightless_attention
+from flopmeter.capture.platforms import enabled_kernels
+from flopmeter.capture.weightless.attention import kernel_for, weightless_attention
 from flopmeter.capture.weightless.patterns import Pattern
-from flopmeter.rules.pairs import Pairs
+from flopmeter.rules.kernels import Heads, Kernel
+from flopmeter.rules.pairs import Gradients
+from flopmeter.rules.work import Work
 
 NAME = "flopmeter"
 
@@ -27,18 +30,32 @@ _OWN_MASK = (
 INDEXED = "Sparse attention counts the keys that its indexer picks, and the indexer its causal pairs."
 
 
+class Attending(NamedTuple):
+    """What one layer's attention costs depends on, but for the lengths."""
+
+    pattern: Pattern
+    head_count: int
+    heads: Heads
+    kernel: Kernel
+
+    def work(self, new: int, cached: int, backward: bool) -> Work:
+        pairs = self.pattern.over(self.head_count, new, new + cached)
+        return (
+            pairs.backward(self.heads, Gradients(), self.kernel) if backward else pairs.forward(self.heads, self.kernel)
+        )
+
+
 class AttentionCall(NamedTuple):
     module: nn.Module
-    pattern: Pattern
-    heads: int
-    d_qk: int
-    d_v: int
+    attending: Attending
     queries: int
     keys: int
-    query_bytes: int  # for one token; so are the next two
-    key_bytes: int
-    output_bytes: int
+    key_bytes: int  # one token's keys and values
     is_indexed: bool
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.attending.pattern
 
 
 @dataclass
@@ -115,24 +132,15 @@ def _attention(
     if isinstance(indices, torch.Tensor):
         # Each query attends to this many of the keys before it, which is as many pairs as a window has.
         pattern, notes = Pattern(behind=_budget(module, indices, keys) - 1), (INDEXED,)
-    needed = batch * heads * pattern.pairs(queries, keys)
-    pairs = replace(Pairs.in_band(batch * heads, queries, keys), needed=needed, executed=needed, notes=notes)
-    size = query.element_size()
-    key_bytes = (key.size(1) * d_qk + value.size(1) * value.size(-1)) * size
-    sizes = (
-        heads,
-        d_qk,
-        value.size(-1),
-        queries,
-        keys,
-        heads * d_qk * size,
-        key_bytes,
-        heads * (value.size(-1) * size + 4),
-    )
-    OBSERVED.get().calls.append(AttentionCall(module, pattern, *sizes, is_indexed=indices is not None))
+    pairs = replace(pattern.over(batch * heads, queries, keys), notes=notes)
     # A learned bias needs its gradient, so it stays an operand.
-    bias = options.get("position_bias")
-    output = weightless_attention(query, key, value, bias, float(dropout or 0), grouped=True, pairs=pairs)
+    bias, dropout = options.get("position_bias"), float(dropout or 0)
+    arguments = {"query": query, "key": key, "value": value, "attn_mask": bias, "dropout_p": dropout}
+    kernel = kernel_for(active_recorders()[-1].contents.target, arguments | {"is_causal": False}, enabled_kernels())
+    attending = Attending(pattern, heads, Heads(d_qk, value.size(-1), dropout > 0), kernel)
+    key_bytes = (key.size(1) * d_qk + value.size(1) * value.size(-1)) * query.element_size()
+    OBSERVED.get().calls.append(AttentionCall(module, attending, queries, keys, key_bytes, indices is not None))
+    output = weightless_attention(query, key, value, bias, dropout, grouped=True, pairs=pairs)
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -48,16 +48,7 @@ def builder_for(
             "LanguageModel takes the path of a config.json or its folder, a hub id, a transformers config "
             f"or a transformers model, not {type(source).__name__}."
         )
-    config, factory = source, transformers.AutoModelForCausalLM
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and factory.__name__ not in getattr(
-        config, "auto_map", {}
-    ):
-        config = source.get_text_config()
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(
-                f"{source.model_type} is not a causal language model. "
-                "Count it with flopmeter.count, or with `flopmeter count` and no --task."
-            )
+    factory, config = causal_config(source)
     notes = [_TEXT_ONLY] * (source.get_text_config() is not source)
     notes += [_QUANTISED] * bool(getattr(source, "quantization_config", None))
 
@@ -72,6 +63,22 @@ def builder_for(
         return _with_grouped_experts(model)
 
     return build, tuple(notes)
+
+
+def causal_config(source: Any) -> tuple[Any, Any]:
+    """The auto class, and the config of the language model alone."""
+    transformers = require("transformers")
+    config, factory = source, transformers.AutoModelForCausalLM
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and factory.__name__ not in getattr(
+        config, "auto_map", {}
+    ):
+        config = source.get_text_config()
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"{source.model_type} is not a causal language model. "
+                "Count it with flopmeter.count, or with `flopmeter count` and no --task."
+            )
+    return factory, config
 
 
 def _copied(source: nn.Module, implementation: str | None, dtype: torch.dtype | None) -> nn.Module:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopmeter.api.targets import assumed_target
 from flopmeter.capture.recorder import LoopError
 from flopmeter.core.cost import Cost
 from flopmeter.core.errors import FormulaError, InputError
@@ -44,13 +45,23 @@ class LanguageModel:
 
     It counts what the architecture needs: only the pairs that a mask lets through, only the routed
     experts, and each token's projections once. A model that is passed in is copied, and never run.
+    `target` and `attention` choose the kernels, as they do for `count`.
     """
 
-    def __init__(self, source: Any, *, dtype: torch.dtype | str | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        source: Any,
+        *,
+        dtype: torch.dtype | str | None = None,
+        target: str | None = None,
+        attention: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        assumed = assumed_target(target, attention)
         if isinstance(source, (str, os.PathLike)):
             source = configs.load_config(source, trust_remote_code)
         build, self._notes = builder_for(source, dtype, trust_remote_code)
-        self._tracer = Tracer(build)
+        self._tracer = Tracer(build, assumed)
         self._lock = threading.RLock()
         self._step_models: dict[str, StepModel | FormulaError] = {}
         self.config = self._tracer.model.config

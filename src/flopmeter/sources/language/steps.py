@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,8 @@ from flopmeter.core.cost import Cost
 from flopmeter.core.errors import FormulaError
 from flopmeter.core.rows import parent_of
 from flopmeter.results.symbolic_tables import Labels, SymbolicTables
-from flopmeter.sources.language.attention import AttentionCall
+from flopmeter.rules.kernels import ASSUMED, EXACT
+from flopmeter.sources.language.attention import Attending, AttentionCall
 from flopmeter.sources.language.cache import LayerCache
 from flopmeter.sources.language.fit import ATTENTION_OPS, TERMS, Coefficients, Fit, costs_of, terms_at
 from flopmeter.sources.language.routing import bank_of
@@ -42,6 +43,7 @@ class StepModel:
         self._chunk = fit.chunk
         self._own_pattern = _CAUSAL if is_causal else Pattern(ahead=None)
         self._patterns: dict[Pattern, int] = {}
+        self._tiled: dict[tuple[Attending, bool], int] = {}
         self._banks = {bank.module: bank for bank in fit.sample.banks}
         self._terms: dict[Labels, list[dict[str, int]]] = defaultdict(lambda: [defaultdict(int) for _ in Cost._fields])
         paired = {labels.module for labels, costs in fit.rows.items() if _is_per_pair(costs[_DENSE])}
@@ -55,13 +57,19 @@ class StepModel:
         self.is_causal = all(pattern.ahead == 0 for pattern in self._patterns) and (
             is_causal or bool(fit.sample.attention)
         )
-        notes = (*fit.sample.tables.notes, *[_WRITTEN_OUT] * (is_written_out and is_causal))
+        notes = (*self._with_kernels_named(fit.sample.tables.notes), *[_WRITTEN_OUT] * (is_written_out and is_causal))
         modules = tuple(module._replace(outputs=()) for module in fit.sample.tables.modules)
         rows = {
             labels: tuple(Polynomial({(name,): times for name, times in terms.items()}) for terms in row)
             for labels, row in self._terms.items()
         }
         self.tables = SymbolicTables(rows, replace(fit.sample.tables, rows=(), modules=modules, notes=notes))
+
+    def _with_kernels_named(self, notes: tuple[str, ...]) -> tuple[str, ...]:
+        """The sample's own notes name tiles that hold at its length alone."""
+        kernels = dict.fromkeys(attending.kernel.title for attending, _ in self._tiled)
+        others = (note for note in notes if not (kernels and note.startswith(ASSUMED)))
+        return (*(f"{ASSUMED}{title}, each request in the tiles for its lengths." for title in kernels), *others)
 
     def _pattern_number(self, pattern: Pattern) -> int:
         return self._patterns.setdefault(pattern, len(self._patterns))
@@ -117,10 +125,17 @@ class StepModel:
                 call, repeats = calls[row.module][0], len(calls[row.module])
                 if any(other.pattern != call.pattern for other in calls[row.module]):
                     raise FormulaError(f"{row.module} attends with more than one mask")
-                number, terms = self._pattern_number(call.pattern), self._terms[Labels.of(row)]
+                is_tiled = call.attending.kernel.name != EXACT
+                # A serving engine's paged kernels have tiles of their own, which these stand for.
+                labels = Labels.of(row)._replace(status="estimated") if is_tiled else Labels.of(row)
+                number, terms = self._pattern_number(call.pattern), self._terms[labels]
                 pairs = call.pattern.pairs(length, length)
                 terms[_FLOPS][f"pairs {number}"] += row.cost.flops // pairs
-                terms[_HARDWARE][f"pairs {number}"] += row.cost.hardware_flops // pairs
+                if is_tiled:
+                    run = self._tiled.setdefault((call.attending, row.phase == "backward"), len(self._tiled))
+                    terms[_HARDWARE][f"executed {run} {row.kind}"] += repeats
+                else:
+                    terms[_HARDWARE][f"pairs {number}"] += row.cost.hardware_flops // pairs
                 terms[_DENSE]["all pairs"] += row.cost.dense_flops // length**2
                 terms[_CALLS]["step"] += row.cost.calls
                 if row.cost.calls:
@@ -146,6 +161,12 @@ class StepModel:
             values |= dict(zip(TERMS, map(sum, by_term), strict=True))
         for pattern, number in self._patterns.items():
             values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(pattern, requests)
+        for (attending, backward), run in self._tiled.items():
+            executed: Counter[Factor] = Counter({f"executed {run} {kind}": 0 for kind in ("matmul", "elementwise")})
+            for (new, cached), times in Counter(requests).items():
+                for part in attending.work(new, cached, backward).parts:
+                    executed[f"executed {run} {part.kind}"] += times * part.hardware_flops
+            values |= executed
         for experts, chosen in self._routings:
             # Each token misses a given expert with probability 1 − chosen / experts.
             values[f"experts {experts} {chosen}"] = round(experts * (1 - (1 - chosen / experts) ** tokens))

@@ -17,6 +17,7 @@ from flopmeter.capture.recorder import LoopError, Recorder
 from flopmeter.capture.weightless.patterns import Pattern
 from flopmeter.core.errors import FlopmeterError, InputError, summarise
 from flopmeter.core.tables import Provenance, Tables
+from flopmeter.core.target import Target
 from flopmeter.sources.configs import keep_every_layer, quietly
 from flopmeter.sources.language import attention
 from flopmeter.sources.language.routing import only_routed_work
@@ -24,7 +25,7 @@ from flopmeter.sources.language.routing import only_routed_work
 Builder = Callable[[str | None], nn.Module]
 
 _MOST_REPEATS = 1024
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Run(NamedTuple):
@@ -52,8 +53,9 @@ _SETUPS = [
 
 
 class Tracer:
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: Builder, target: Target) -> None:
         self._build = build
+        self._target = target
         self._models: dict[str | None, nn.Module] = {}
         self._patterns: dict[object, Pattern | None] = {}
         self._setup: _Setup | None = None
@@ -114,7 +116,8 @@ class Tracer:
     ) -> Run:
         model, is_training = self._model(setup.attention), logit_rows is None
         accepted = inspect.signature(_innermost(model).forward).parameters
-        recorder = Recorder(model, weightless=True, most_repeats=_MOST_REPEATS if gives_up else None)
+        most_repeats = _MOST_REPEATS if gives_up else None
+        recorder = Recorder(model, weightless=True, most_repeats=most_repeats, target=self._target)
 
         def call() -> Any:
             with ignored():
@@ -131,7 +134,7 @@ class Tracer:
             if not is_training and "logits_to_keep" in accepted:
                 inputs["logits_to_keep"] = logit_rows
             if past is not None:
-                inputs[next(name for name in _CACHE_NAMES if name in accepted)] = past[0]
+                inputs[next(name for name in CACHE_NAMES if name in accepted)] = past[0]
             return model(**inputs, use_cache=setup.uses_cache and not is_training)
 
         observed = attention.Observed(self._patterns)
@@ -151,7 +154,7 @@ class Tracer:
             model.zero_grad()
         tables = only_routed_work(recorder.tables(Provenance()), recorder.banks, batch * seq)
         calls = [(recorder.index.by_id[id(call.module)].name, call) for call in observed.calls]
-        cache = next((value for name, value in output.items() if name in _CACHE_NAMES), None)
+        cache = next((value for name, value in output.items() if name in CACHE_NAMES), None)
         return Run(tables, calls, recorder.banks, cache, _stated_chunk(model))
 
 

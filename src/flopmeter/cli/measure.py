@@ -1,0 +1,79 @@
+"""`flopmeter measure` and `flopmeter profile`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from flopmeter.cli.options import json_option, model_options, peak_option, request_from, run_options, stacked
+from flopmeter.cli.running import keeping_output_clean, reporting_errors, show, showing_progress
+from flopmeter.results.profile import GROUPINGS
+
+if TYPE_CHECKING:
+    from flopmeter.results.measurement import Measurement
+    from flopmeter.sources.workload import Workload
+
+_timing_options = stacked(
+    model_options,
+    run_options,
+    peak_option,
+    click.option("--repeats", type=click.IntRange(min=1), help="How many calls to time. By default, a second's worth."),
+    json_option,
+)
+
+
+@click.command(short_help="Measure a model's TFLOP/s and MFU on this machine.")
+@_timing_options
+@reporting_errors
+def measure(as_json: bool, **options: Any) -> None:
+    """Time MODEL with random weights, and give its TFLOP/s and MFU. MODEL is as for `flopmeter count`."""
+    result, workload = _timed("measure", **options)
+    result = _named(result, workload, options["compiles"])
+    show(result.to_json() if as_json else result.table())
+
+
+@click.command(short_help="Show where a model's time goes, by module and by op.")
+@_timing_options
+@click.option("--by", type=click.Choice(GROUPINGS), help="Show this one table. By default, by module and by op.")
+@click.option("--top", type=click.IntRange(min=1), default=10, show_default=True, help="How many lines a table has.")
+@click.option("--depth", type=click.IntRange(min=0), help="Add the modules below this depth to their ancestors.")
+@reporting_errors
+def profile(as_json: bool, by: str | None, top: int, depth: int | None, **options: Any) -> None:
+    """Time each of MODEL's ops, and list where the most time is lost against the roofline."""
+    result, workload = _timed("profile", **options)
+    result = replace(result, measurement=_named(result.measurement, workload, options["compiles"]))
+    show(result.to_json() if as_json else result.table(by, top, depth))
+
+
+def _timed(
+    verb: str,
+    model: str,
+    device: str | None,
+    threads: int | None,
+    compiles: bool,
+    peak: str | None,
+    repeats: int | None,
+    **sizes: Any,
+) -> tuple[Any, Workload]:
+    with keeping_output_clean(), showing_progress():
+        request = request_from(**sizes)
+        import flopmeter
+        from flopmeter.api.devices import device_from
+        from flopmeter.sources.runnable import runnable, running
+
+        given = None if peak is None else device_from(peak)
+        workload = runnable(model, request, device, compiles)
+        time: Callable[..., Any] = getattr(flopmeter, verb)
+        with running(workload, threads):
+            options = {"kwargs": workload.kwargs, "backward": workload.backward, "peak": given, "repeats": repeats}
+            return time(workload.model, *workload.args, **options), workload
+
+
+def _named(result: Measurement, workload: Workload, compiles: bool) -> Measurement:
+    from flopmeter.sources.naming import renamed
+
+    report = renamed(result.report, workload.name + ", compiled" * compiles, workload.notes)
+    return replace(result, report=report)

@@ -1,0 +1,26 @@
+"""The device whose kernels an op runs on, or is assumed to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """`capability` is NVIDIA's, such as "sm90", or "cpu", or "other". It is empty when no device is assumed.
+
+    `attention` names a kernel that was chosen for it.
+    """
+
+    name: str = ""
+    capability: str = ""
+    attention: str = ""
+    is_assumed: bool = False
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """From Ampere on there are tf32, bf16 and FlashAttention."""
+        return self.capability.startswith("sm") and int(self.capability[2:]) >= 80
+
+
+ANY_DEVICE = Target(is_assumed=True)

@@ -1,0 +1,57 @@
+"""The arithmetic of MFU. Time is an argument, so it needs no clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from flopmeter.core.device import Device, unit_for
+from flopmeter.core.rows import Row
+
+
+class Products(NamedTuple):
+    """The contractions at one precision, in each convention. As FLOPs, or as the seconds that they take at peak."""
+
+    needed: float = 0
+    dense: float = 0
+    hardware: float = 0
+
+    def plus(self, other: Products, times: float = 1) -> Products:
+        return Products(*[mine + theirs * times for mine, theirs in zip(self, other, strict=True)])
+
+
+def products_by_precision(rows: Iterable[Row]) -> dict[str, Products]:
+    products: dict[str, Products] = {}
+    for row in rows:
+        if row.kind == "matmul" and row.cost.hardware_flops:
+            unit = unit_for(row.precision)
+            products[unit] = products.get(unit, Products()).plus(Products(*row.cost[:3]))
+    return products
+
+
+def lacking_peaks(products: Iterable[str], device: Device) -> list[str]:
+    return [precision for precision in products if device.find_peak(precision) is None]
+
+
+def seconds_at_peak(products: Mapping[str, Products], device: Device) -> Products | None:
+    """How long one device would take at its peaks, or None if it lacks one. Over elapsed seconds, this is MFU."""
+    if lacking_peaks(products, device):
+        return None
+    seconds = Products()
+    for precision, flops in products.items():
+        seconds = seconds.plus(flops, 1 / device.peak(precision))
+    return seconds
+
+
+def causes_of_excess(device: Device) -> str:
+    """Why a utilisation can pass 100%. It is shown with them, and never clipped."""
+    if device.origin == "measured" or device.measured:
+        cause = "the peak was measured while the machine was busy (`flopmeter devices --measure` measures it again)"
+    elif device.origin == "given":
+        cause = "the peak is too low (it is in FLOP/s: 312 TFLOP/s is 312e12)"
+    else:
+        cause = f"the device is no {device.name}, or clocks above its rating"
+    return (
+        f"MFU is above 100%. Likely causes: {cause}; the kernels use a narrower precision, more devices or a "
+        "cheaper algorithm (such as Winograd convolution) than was counted; or the timed calls skip some counted work."
+    )

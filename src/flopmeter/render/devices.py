@@ -1,0 +1,77 @@
+"""Devices as text: the catalogue, one device, and a report's bounds on several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from flopmeter.core.bound import Bound, gradient_bytes
+from flopmeter.core.device import Device
+from flopmeter.core.tables import Tables
+from flopmeter.core.units import format_amount, format_seconds
+from flopmeter.render import text
+from flopmeter.render.columns import columns, wrapped
+
+_LISTED = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
+
+
+def listing(devices: Sequence[Device]) -> str:
+    def cells(device: Device) -> list[str]:
+        numbers = [(device.peaks.get(name), 1e12) for name in _LISTED] + [(device.memory, 1e9), (device.bandwidth, 1e9)]
+        origin = (
+            "" if device.origin == "catalogue" else f" ({'yours' if device.origin == 'device file' else 'measured'})"
+        )
+        name = device.name + origin + " *" * (device.status == "disputed")
+        return [name, *(f"{value / unit:.{3 if value < unit else 5}g}" if value else "-" for value, unit in numbers)]
+
+    legend = (
+        "Dense peaks in TFLOP/s, with a multiply-add as 2; vendors often print twice these, for sparse operands. "
+        "* is disputed. `flopmeter devices NAME` shows one device with its source."
+    )
+    return "\n".join([*columns(["Device", *_LISTED, "GB", "GB/s"], list(map(cells, devices))), *wrapped(legend)])
+
+
+def details(device: Device) -> str:
+    figures = [(name, format_amount(peak, "FLOP/s"), "dense") for name, peak in device.peaks.items()]
+    figures += [("Bandwidth", format_amount(device.bandwidth, "B/s"), "read plus written")] if device.bandwidth else []
+    figures += [("Memory", format_amount(device.memory, "B"), "as advertised")] if device.memory else []
+    maker = " ".join(filter(None, (device.vendor, device.architecture)))
+    source = "; ".join(filter(None, (device.origin, device.source.removeprefix("measured "), device.status)))
+    return text.sections(
+        wrapped(f"{device.name}{f' ({maker})' * bool(maker)}"),
+        text.figure_lines(figures) if figures else [],
+        wrapped(source, "Source: ") + text.notes((device.caveat,) if device.caveat else ()),
+    )
+
+
+def bounds(tables: Tables, found: Sequence[Bound]) -> list[str]:
+    def cells(bound: Bound) -> list[str]:
+        times = bound.seconds, bound.compute_seconds, bound.memory_seconds
+        memory = bound.device.memory
+        fits = "?" if memory is None else "yes" if bound.fits else f"no: needs {math.ceil(bound.held_bytes / memory)}"
+        return [
+            bound.device.name,
+            *("-" if seconds is None else format_seconds(seconds) for seconds in times),
+            bound.limit or f"no {' or '.join(bound.lacking)}",
+            "-" if memory is None else f"{memory / 1e9:g} GB",
+            fits,
+        ]
+
+    if not found:
+        return []
+    held = ["weights", *["gradients"] * bool(gradient_bytes(tables)), *["cache"] * ("kv_cache_bytes" in tables.figures)]
+    legend = (
+        "A roofline bound on one device, and no prediction: the longer of all FLOPs at peak and all bytes at full "
+        "bandwidth, with nothing fused. Real runs take longer. "
+        f"Fits is for {format_amount(found[0].held_bytes, 'B')} of {' and '.join(held)}, "
+        "without activations or an optimizer's state."
+    )
+    notes = [
+        f"{bound.device.name} has no {name} figure, so it has no bound." for bound in found for name in bound.lacking
+    ]
+    notes += ["fp32 convolutions take tf32's peak on NVIDIA devices, as torch allows by default."] * any(
+        bound.uses_tf32 for bound in found
+    )
+    notes += [f"{bound.device.name}: {bound.device.caveat}" for bound in found if bound.device.caveat]
+    header = ["Device", "At least", "Compute", "Memory", "Limit", "Capacity", "Fits"]
+    return [*columns(header, list(map(cells, found))), *wrapped(legend), *text.notes(tuple(notes))]

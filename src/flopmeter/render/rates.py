@@ -1,0 +1,46 @@
+"""The printed measurement."""
+
+from __future__ import annotations
+
+from flopmeter.core.device import Device
+from flopmeter.core.tables import Tables
+from flopmeter.core.timings import Rates
+from flopmeter.core.units import format_amount, format_seconds, format_share
+from flopmeter.core.utilisation import products_by_precision
+from flopmeter.render import text
+from flopmeter.render.text import Figure
+
+
+def figures(tables: Tables, rates: Rates, device: Device, device_count: int, samples: int) -> list[Figure]:
+    totals, bound = tables.totals(), "at least " if tables.unknown() else ""
+
+    def share(value: float | None) -> str:
+        return "none" if value is None else bound + format_share(value)
+
+    spread = f"; interquartile range {format_seconds(rates.spread)}" * (samples > 1)
+    lines = [
+        ("Time", format_seconds(rates.seconds), f"one call; median of {samples} sample{'s' * (samples > 1)}{spread}"),
+        ("TFLOP/s", f"{bound}{rates.tflops:.4g}", f"{format_amount(totals.flops)} FLOPs a call; a multiply-add is 2"),
+        ("MFU", share(rates.mfu), f"{format_amount(totals.matmul_flops)} matmul FLOPs a call, over the peak"),
+    ]
+    if rates.dense_mfu != rates.mfu:
+        lines.append(("Dense MFU", share(rates.dense_mfu), "attention masks ignored, as in PaLM and nanoGPT"))
+    lines += [
+        ("HFU", share(rates.hfu), "with all the products that the kernels execute"),
+        (
+            "GB/s",
+            f"{bound}{rates.gbps:.4g}",
+            f"{format_amount(totals.bytes, 'B')} a call, op by op, with nothing fused",
+        ),
+    ]
+    if device.bandwidth:
+        lines.append(("Bandwidth use", share(rates.bandwidth_utilisation), f"of {device.describe('bandwidth')}"))
+    peaks = [device.describe(name) for name in products_by_precision(tables.rows) if device.find_peak(name)]
+    name = f"{device_count} × {device.name}" if device_count > 1 else device.name
+    return [*lines, ("Peak", "", f"{name}: {'; '.join(peaks) or 'none applies'}")]
+
+
+def page(tables: Tables, headline: list[Figure], middle: list[str], notes: list[str]) -> str:
+    return text.sections(
+        text.heading(tables), text.figure_lines(headline), middle, text.accounting(tables) + text.notes(tuple(notes))
+    )

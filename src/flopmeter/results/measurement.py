@@ -1,0 +1,108 @@
+"""The result of `measure`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from flopmeter.core.device import Device
+from flopmeter.core.files import FilePath, write_atomically
+from flopmeter.core.timings import Rates, rates_of
+from flopmeter.core.utilisation import causes_of_excess, lacking_peaks, products_by_precision
+from flopmeter.render import rates, text
+from flopmeter.results.measurement_file import SavedTiming, encode_measurement
+from flopmeter.results.report import Report
+
+_NOTHING_COUNTED = "No work was counted, so there is no MFU. Pass report=flopmeter.count(...) of an eager equivalent."
+_PAST_THE_BANDWIDTH = (
+    "Bandwidth utilisation is above 100%. Bytes are counted op by op, and caches and fused kernels move fewer."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """One call's work and its time. `times` has each sample's seconds per call. Printing it shows the rates."""
+
+    report: Report
+    times: tuple[float, ...]
+    device: Device
+    device_count: int = 1
+    calls: int = 0
+    remarks: tuple[str, ...] = ()
+
+    @cached_property
+    def rates(self) -> Rates:
+        return rates_of(self.report.tables, self.times, self.device, self.device_count)
+
+    @property
+    def seconds(self) -> float:
+        """The median time of one call."""
+        return self.rates.seconds
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range of that time, in seconds."""
+        return self.rates.spread
+
+    @property
+    def tflops(self) -> float:
+        """`flops` per second ÷ 1e12."""
+        return self.rates.tflops
+
+    @property
+    def gbps(self) -> float:
+        """`bytes` per second ÷ 1e9."""
+        return self.rates.gbps
+
+    @property
+    def mfu(self) -> float | None:
+        """The seconds that `matmul_flops` take at each precision's peak, over the seconds measured."""
+        return self.rates.mfu
+
+    @property
+    def hfu(self) -> float | None:
+        """As `mfu`, with the products that the kernels execute."""
+        return self.rates.hfu
+
+    @property
+    def dense_mfu(self) -> float | None:
+        """As `mfu`, with attention masks ignored."""
+        return self.rates.dense_mfu
+
+    @property
+    def bandwidth_utilisation(self) -> float | None:
+        return self.rates.bandwidth_utilisation
+
+    @property
+    def notes(self) -> list[str]:
+        """Why a figure is missing or odd, what the calls changed, and the count's own notes."""
+        device, used = self.device, products_by_precision(self.report.rows)
+        notes = [f"There is no MFU. {device.lacks(precision)}" for precision in lacking_peaks(used, device)]
+        notes += [_NOTHING_COUNTED] * (not self.report.rows)
+        notes += [
+            f"{device.name} has no listed {name} peak, so it was measured." for name in used if name in device.measured
+        ]
+        notes += [causes_of_excess(device)] * ((self.mfu or 0) > 1)
+        notes += [_PAST_THE_BANDWIDTH] * ((self.bandwidth_utilisation or 0) > 1)
+        notes += [f"{device.name}: {device.caveat}"] * bool(device.caveat)
+        return [*notes, *self.remarks, *self.report.notes]
+
+    def timing(self) -> SavedTiming:
+        return SavedTiming(self.times, self.device, self.device_count, self.calls, self.remarks)
+
+    def to_json(self) -> str:
+        return encode_measurement(self.report.tables, self.rates, self.timing())
+
+    def save(self, path: FilePath) -> None:
+        """Writes versioned JSON, which `flopmeter.load` reads."""
+        write_atomically(path, self.to_json())
+
+    def table(self, middle: list[str] | None = None) -> str:
+        figures = rates.figures(self.report.tables, self.rates, self.device, self.device_count, len(self.times))
+        return rates.page(self.report.tables, figures, middle or [], self.notes)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return text.as_html(repr(self))
