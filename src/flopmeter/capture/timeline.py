@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import os
 import re
 import threading
 import warnings
@@ -27,6 +28,7 @@ _MODULE = "flopmeter module "
 _NODE = "autograd::engine::evaluate_function: "
 _OPTIMIZER = "Optimizer.step#"
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 _OP = re.compile(r"\w+::\w+")
 _OUTSIDE_OPS = "(kernels outside any op)"
 
@@ -78,7 +80,7 @@ def top_events(call: Callable[[], None], devices: list[torch.device]) -> list[Ev
     activities = [kinds.CPU, *([getattr(kinds, devices[0].type.upper())] if has_kernel_times(devices[0]) else [])]
     synchronise(devices)
     # Autograd numbers its nodes by thread, so backward stays on this one.
-    with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
+    with warnings.catch_warnings(), _quiet_kineto(), torch.autograd.set_multithreading_enabled(False):
         warnings.filterwarnings("ignore", ".*clears events")
         with torch.profiler.profile(activities=activities) as profiler:
             call()
@@ -86,6 +88,18 @@ def top_events(call: Callable[[], None], devices: list[torch.device]) -> list[Ev
         events = profiler.events() or []
     on_host = (event for event in events if event.device_type == torch.autograd.DeviceType.CPU)
     return sorted((event for event in on_host if event.cpu_parent is None), key=lambda event: event.time_range.start)
+
+
+@contextlib.contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """The profiler logs each start and stop to standard error. It reads this level when it is first used."""
+    is_set = _LOG_LEVEL in os.environ
+    os.environ.setdefault(_LOG_LEVEL, "6")
+    try:
+        yield
+    finally:
+        if not is_set:
+            del os.environ[_LOG_LEVEL]
 
 
 def has_kernel_times(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from flopmeter.cli.count import count
+from flopmeter.cli.counters import counters
 from flopmeter.cli.devices import devices
 from flopmeter.cli.measure import measure, profile
 from flopmeter.core.version import VERSION
@@ -16,5 +17,5 @@ def main() -> None:
     """How much work a PyTorch program is, and how well the hardware does it."""
 
 
-for command in (count, measure, profile, devices):
+for command in (count, measure, profile, counters, devices):
     main.add_command(command)

@@ -25,8 +25,8 @@ _MARKS = (
 )
 
 
-def read_text(path: FilePath) -> str:
-    """The file's text, whichever byte-order mark an editor or a shell gave it."""
+def read_text(path: FilePath, fallback: str | None = None) -> str:
+    """The file's text, whichever byte-order mark an editor or a shell gave it. `fallback` is for other bytes."""
     try:
         with open(path, "rb") as file:
             data = b"".join(itertools.islice(iter(lambda: file.read(_PIECE), b""), _LARGEST // _PIECE + 1))
@@ -37,6 +37,8 @@ def read_text(path: FilePath) -> str:
     try:
         return data.decode(next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError as error:
+        if fallback is not None:
+            return data.decode(fallback, errors="replace")
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from flopmeter.core.errors import InputError
 from flopmeter.core.files import FilePath, read_json
-from flopmeter.results import formula_file, measurement_file, report_file
+from flopmeter.results import counters, formula_file, measurement_file, report_file
 from flopmeter.results.formula import Formula
 from flopmeter.results.measurement import Measurement
 from flopmeter.results.profile import Profile
@@ -25,6 +25,7 @@ def _measurement(content: dict[str, Any]) -> Measurement | Profile:
 _READERS: dict[str, tuple[int, Callable[[dict[str, Any]], Any]]] = {
     report_file.FORMAT: (report_file.VERSION, lambda content: Report(report_file.decode_report(content))),
     measurement_file.FORMAT: (measurement_file.VERSION, _measurement),
+    counters.FORMAT: (counters.VERSION, counters.Counters.decode),
     formula_file.FORMAT: (
         formula_file.VERSION,
         lambda content: Formula(*formula_file.decode_formula(content)),
@@ -33,7 +34,7 @@ _READERS: dict[str, tuple[int, Callable[[dict[str, Any]], Any]]] = {
 
 
 def load(path: FilePath) -> Any:
-    """The `Report`, `Formula`, `Measurement` or `Profile` that `save` wrote to this path."""
+    """The report, formula, measurement, profile or counters that `save` or `--json` wrote to this path."""
     content = read_json(path)
     name, version = content.get("format"), content.get("version")
     if not isinstance(name, str) or name not in _READERS or type(version) is not int or version < 1:

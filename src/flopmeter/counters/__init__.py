@@ -1,0 +1,1 @@
+"""FLOPs from hardware counters: Nsight Compute on NVIDIA GPUs, and perf on Linux CPUs."""
