@@ -19,7 +19,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session", autouse=True)
+def apart_from_the_users_files(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLOPMETER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("FLOPMETER_DEVICES", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
 def unavailable():
     """Skips for want of something from outside, except in CI, which must provide it."""
     return pytest.fail if os.environ.get("CI") else pytest.skip

@@ -97,3 +97,9 @@ def gradient_is_required(tensor: torch.Tensor) -> bool:
         return target is None or torch._C._will_engine_execute_node(target)
     except RuntimeError:
         return True  # raised for exactly the leaves that `autograd.grad` was asked about
+
+
+def saved_left_operand(node: Node) -> torch.Tensor | None:
+    """A product's first matrix. None under a checkpoint, where reading it would run the forward again."""
+    saved = getattr(node, "_raw_saved_mat1", None)
+    return None if saved is None or getattr(saved, "unpack_hook", True) is not None else node._saved_mat1

@@ -16,6 +16,7 @@ import torch
 from flopmeter._torch import autograd
 from flopmeter.capture.entries import Entry
 from flopmeter.capture.modules import ModuleIndex, Seen
+from flopmeter.capture.sparse import SPARSE_PRODUCT, sparse_gradient_scope
 from flopmeter.core.rows import Phase
 from flopmeter.rules.pricing import Charge
 
@@ -178,7 +179,8 @@ class Attribution:
                 self._note(_EARLIER_FORWARD)
         is_reentrant = "Checkpoint" in name
         recomputer = maker.module if is_reentrant else checkpoint_caller or maker.module
-        return self.site_of(maker.module, "backward", maker.scope), recomputer, is_reentrant
+        scope = maker.scope or (sparse_gradient_scope(node) if name == SPARSE_PRODUCT else None)
+        return self.site_of(maker.module, "backward", scope), recomputer, is_reentrant
 
     def _if_outside_forward(self) -> Site | None:
         """What ends a backward pass is backward, and clipping gradients belongs to the update."""

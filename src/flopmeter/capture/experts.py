@@ -12,6 +12,11 @@ from flopmeter.capture.modules import ModuleIndex, Seen
 from flopmeter.core.rows import child_of, is_within, parent_of
 from flopmeter.core.tables import Parameter
 
+_UNROUTED = "No top-k choice was seen for some experts, so active parameters include all of those."
+_SKIPPING = (
+    "A router has options that skip its experts. Active parameters take all options as equally likely. "
+    "With no weights, FLOPs may take every pick for a real expert, which is an upper bound."
+)
 _LEVELS_UP = 3  # a router sits in the block that holds its experts, or a level or two below it
 
 
@@ -22,7 +27,7 @@ class Choice(NamedTuple):
 
 
 class Bank(NamedTuple):
-    """A module that holds `experts` experts, of which each token visits `chosen`."""
+    """A module of experts. Each token visits `chosen` of `experts` options, of which a few may skip the layer."""
 
     module: str
     experts: int
@@ -43,7 +48,38 @@ def find_banks(choices: dict[Choice, int], named: list[tuple[str, nn.Module]], i
             if found or not block:
                 break
             block = parent_of(block)
+    for name, module in named:  # with no top-k, as in routing by hash, the experts are still handed their tokens
+        seen, held = index.by_id.get(id(module)), _stacked_experts(module)
+        if name not in banks and seen and seen.choices_per_token and seen.choices_per_token < held:
+            banks[name] = Bank(name, held, seen.choices_per_token)
     return list(banks.values())
+
+
+def doubts(banks: list[Bank], named: list[tuple[str, nn.Module]]) -> list[str]:
+    """Notes for experts whose routing is not fully known."""
+    by_module = {bank.module: bank for bank in banks}
+    notes = []
+    for name, module in named:
+        held = _stacked_experts(module) or _listed_experts(name, module)
+        if held > 1 and not any(is_within(name, bank) for bank in by_module):
+            notes.append(_UNROUTED)
+        elif held and name in by_module and held < by_module[name].experts:
+            notes.append(_SKIPPING)
+    return notes
+
+
+def _stacked_experts(module: nn.Module) -> int:
+    """How many experts a module that is named for them stacks in its weights."""
+    name = type(module).__name__.lower()
+    if "expert" not in name or "shared" in name:
+        return 0
+    stacks = (tensor for _, tensor in parameters_of(module) if not nn.parameter.is_lazy(tensor) and tensor.ndim == 3)
+    return next((stack.size(0) for stack in stacks), 0)
+
+
+def _listed_experts(name: str, module: nn.Module) -> int:
+    is_named_so = name.rpartition(".")[2] == "experts"
+    return len(module) if is_named_so and isinstance(module, (nn.ModuleList, nn.ModuleDict)) else 0
 
 
 def _banks_below(
@@ -66,7 +102,10 @@ def _holds_experts(name: str, module: nn.Module, experts: int) -> bool:
     if isinstance(module, (nn.Conv1d, nn.Bilinear)) or "shared" in name.rpartition(".")[2]:
         return False
     shapes = [tensor.shape for _, tensor in parameters_of(module) if not nn.parameter.is_lazy(tensor)]
-    if any(len(shape) == 3 and shape[0] == experts for shape in shapes):
+    if (
+        any(len(shape) == 3 and shape[0] == experts for shape in shapes)
+        or experts <= 2 * _stacked_experts(module) < 2 * experts
+    ):
         return True
     # Some models lay their experts' matrices end to end.
     is_named_so = "expert" in type(module).__name__.lower() and bool(shapes)

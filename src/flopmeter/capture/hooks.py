@@ -75,7 +75,8 @@ class Hooks:
         for arg in args[1:]:
             if isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 and arg.ndim == 2:
                 seen.choices_per_token = arg.size(1) if isinstance(arg.size(1), int) else None
-        self._recorder.unseen.module_started(module)
+        for hidden in self._recorder.unseen.module_started(module):
+            self._recorder.charge(hidden, {}, None)
         self._recorder.look_for_autocast()
         if is_initialising(module):
 

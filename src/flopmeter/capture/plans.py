@@ -15,7 +15,7 @@ from flopmeter.rules import free
 from flopmeter.rules.pricing import find_rule
 
 _FUSED_BACKWARDS = ("attention", "rnn", "lstm", "deform", "batch_norm")
-_CHOICES = ("aten::topk", "aten::argmax", "aten::max")
+_CHOICES = ("aten::topk", "aten::argmax", "aten::max", "aten::multinomial")
 _MAKE_OR_COPY_ZEROS = ("aten::zeros", "aten::clone", "aten::_to_copy")
 _DATA_DEPENDENT = frozenset({"dynamic_output_shape", "data_dependent_output"})
 _PLAIN = frozenset({int, bool, float, list, tuple, type(None)})

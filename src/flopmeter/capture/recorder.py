@@ -109,6 +109,7 @@ class Recorder:
     def add(self, entry: Entry, site: Site) -> None:
         entry = self.interned(entry.in_tf32 if entry.in_tf32 and uses_tf32(entry.op) else entry)
         site.tally[entry] = site.tally.get(entry, 0) + 1
+        self._saw_meta |= entry.on_meta
 
     def charge(self, name: str, arguments: dict[str, Any], result: Any) -> None:
         """Counts, by its rule, work that did not come through the dispatcher as one op."""
@@ -156,6 +157,7 @@ class Recorder:
         entries = dict.fromkeys([entry for entry, _, _ in tallies.summary])
         missing = {entry.op: entry.missing for entry in entries if entry.missing is not None}
         self._notes |= {note: None for entry in entries for note in entry.notes}
+        self._notes |= dict.fromkeys(experts.doubts(self.banks, named))
         if self._saw_meta and self._saw_autocast:
             self.note(_AUTOCAST_ON_META)
         if not self._saw_meta and self.contents.target != ANY_DEVICE:

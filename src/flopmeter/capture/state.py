@@ -25,6 +25,7 @@ class StateGuard:
         self._copies_at_once = copies_at_once
         self._modules: dict[int, tuple[nn.Module, bool, dict[str, Any], dict[str, Any]]] = {}
         self._gradients: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._uncopied: dict[torch.UntypedStorage, list[torch.Tensor]] = {}
 
@@ -38,6 +39,13 @@ class StateGuard:
                 self._protect_values(buffer, at_once=buffer.numel() <= _COPY_AT_ONCE)
         for _, parameter in parameters_of(module):
             self.protect_gradient(parameter)
+            if vars(module).get("max_norm") is not None:  # such an embedding rescales the rows that it looks up
+                self._protect_values(parameter.data, at_once=False)
+        if torch.Generator in map(type, vars(module).values()):
+            owned = (value for value in vars(module).values() if type(value) is torch.Generator)
+            self._generators = {
+                id(generator): (generator, generator.get_state()) for generator in owned
+            } | self._generators
 
     def protect_gradient(self, leaf: torch.Tensor) -> None:
         if id(leaf) not in self._gradients and leaf.is_leaf:
@@ -99,6 +107,8 @@ class StateGuard:
                 self._restore()
 
     def _restore(self) -> None:
+        for generator, state in self._generators.values():
+            generator.set_state(state)
         for tensor, copy in self._copies.values():
             _write_back(tensor, copy)
         for leaf, gradient in self._gradients.values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import threading
 import weakref
@@ -15,6 +16,7 @@ from torch import nn
 from flopmeter.capture.modules import Seen, type_name
 from flopmeter.capture.trees import storage_of, tensors_in
 
+_UNDISPATCHED = re.compile(r"= (prim::(?:mkldnn_convolution|MKLDNN\w+|oneDNNFusionGroup)|mkldnn_prepacked::\w+_run)")
 _REMEDY = "Its work is not counted: give its cost with flopmeter.declare."
 _THREAD_REMEDY = "Work in other threads is not counted: record inside that thread."
 
@@ -55,9 +57,14 @@ class Unseen:
         if is_ours or threading.current_thread() not in self._earlier_threads:
             self._note(f"A module ran in another thread. {_THREAD_REMEDY}")
 
-    def module_started(self, module: nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            self._note("A TorchScript module shows no children, and on a GPU it hides the ops that it has fused.")
+    def module_started(self, module: nn.Module) -> list[str]:
+        """The ops in a TorchScript graph that call a library directly, as `optimize_for_inference` makes them do."""
+        if not isinstance(module, torch.jit.ScriptModule):
+            return []
+        self._note("A TorchScript module shows no children, and on a GPU it hides the ops that it has fused.")
+        with contextlib.suppress(RuntimeError, AttributeError):  # it has no forward
+            return list(dict.fromkeys(_UNDISPATCHED.findall(str(module.graph))))
+        return []
 
     @contextlib.contextmanager
     def watching(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:

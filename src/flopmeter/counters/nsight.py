@@ -16,6 +16,7 @@ from flopmeter.counters.tools import ask, failure_note, tool_path
 
 REPORT_SUFFIXES = (".ncu-rep", ".ncu-repz")
 
+_NO_DRIVER = "Nsight Compute found no NVIDIA driver. Run this on a machine with a GPU, or count a CPU with --tool perf."
 _CAUSES = {
     "ERR_NVGPUCTRPERM": (
         "This user may not read the GPU's counters (ERR_NVGPUCTRPERM). Run as root, give a container "
@@ -24,9 +25,8 @@ _CAUSES = {
     "driver resource was unavailable": (
         "Another program holds the GPU's counters. Pause it, with `dcgmi profile --pause` if it is DCGM."
     ),
-    "failed to connect to the CUDA driver": (
-        "Nsight Compute found no NVIDIA driver. Run this on a machine with a GPU, or count a CPU with --tool perf."
-    ),
+    "failed to connect to the CUDA driver": _NO_DRIVER,
+    "Driver could not be loaded": _NO_DRIVER,
     "No kernels were profiled": "The program ran no CUDA kernel. Run it on the GPU, or count a CPU with --tool perf.",
     "not supported": "Nsight Compute does not support this GPU or driver. Install the release that matches them.",
 }
@@ -62,13 +62,14 @@ def count_command(command: Sequence[str], folder: Path, chip: str | None, waits:
     report, log = folder / "counters.ncu-rep", folder / "ncu.log"
     exit_code = subprocess.call(command_line(command, report, log, metrics_to_collect(available), waits))
     if not report.exists():
+        available_counters()  # raises for want of a driver, which ncu leaves out of its log
         raise explained(log.read_text(errors="replace") if log.exists() else "")
     counted = read_report(report)
     return replace(counted, notes=(*failure_note(exit_code), *counted.notes)), exit_code
 
 
 def read_report(path: Path) -> Counted:
-    raw_page = "--csv", "--page", "raw", "--print-units", "base", "--print-fp"
+    raw_page = "--csv", "--page", "raw", "--print-units", "base"
     answer = ask(tool_path("ncu"), "--import", str(path.resolve()), *raw_page)
     if answer.returncode or "Kernel Name" not in answer.stdout:
         raise InputError(

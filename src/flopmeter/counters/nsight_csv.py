@@ -20,7 +20,7 @@ _HEADER = re.compile(r'(?:^|([,;\t|]))[" ]*kernel name[" ]*([,;\t|])', re.IGNORE
 _DEVICE = "device__attribute_display_name"
 _TENSOR_ACTIVITY = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
 _USUAL = [metrics.instruction_counter(kind + step) for kind in "dfh" for step in ("add", "mul", "fma")]
-_COLLECT = "Collect them with `flopmeter counters -- COMMAND`"
+_COLLECT = "Collect the counters with `flopmeter counters -- COMMAND`"
 _FROM_RATES = "The report holds rates per cycle, which it rounds, so these FLOPs are close and not exact."
 
 

@@ -195,7 +195,7 @@ def unknown_ops(tables: Tables) -> list[str]:
         lines += wrapped(
             f"{op}, in {places}: {missing[op].reason if op in missing else 'it has no rule'}.", "  ", "    "
         )
-    example = next((missing[op] for op in unknown if op in missing and not op.startswith("declared.")), None)
+    example = next((missing[op] for op in unknown if op in missing and not op.startswith(("declared.", "prim."))), None)
     return lines + (["To count it, add a rule:", "", *_rule_template(example)] if example else [])
 
 

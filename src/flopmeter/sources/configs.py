@@ -87,6 +87,8 @@ def _check_counts(content: dict[str, Any], path: Path) -> None:
             _check_counts(value, path)
         elif _COUNTS.fullmatch(key) and isinstance(value, (int, float)) and value > _MOST_PARTS:
             raise InputError(f"{path} has {key} = {value}, past the limit of {_MOST_PARTS:,}. Check that value.")
+        elif key in ("num_hidden_layers", "n_layer", "num_layers") and isinstance(value, int) and value < 0:
+            raise InputError(f"{path} has {key} = {value}, which is no number of layers. Check that value.")
 
 
 @contextlib.contextmanager

@@ -106,7 +106,8 @@ def _usual_input(name: str, config: Any, batch: int, seq: int | None) -> InputSp
     if name == "input_values":
         if hasattr(holder, "num_mel_bins") and hasattr(holder, "max_length"):  # a spectrogram
             return InputSpec((batch, holder.max_length, holder.num_mel_bins))
-        return InputSpec((batch, seq or _USUAL_SAMPLES))
+        channels = [holder.audio_channels] if hasattr(holder, "audio_channels") else []  # as a codec has
+        return InputSpec((batch, *channels, seq or _USUAL_SAMPLES))
     if name == "input_features" and hasattr(holder, "num_mel_bins") and hasattr(holder, "max_source_positions"):
         return InputSpec((batch, holder.num_mel_bins, 2 * holder.max_source_positions))
     for key in (

@@ -10,7 +10,7 @@ from typing import Any
 
 from flopmeter.api.count import count
 from flopmeter.api.targets import assumed_target
-from flopmeter.core.errors import FlopmeterError, InputError, summarise
+from flopmeter.core.errors import FlopmeterError, InputError, ShapeError, summarise
 from flopmeter.results.report import Report
 from flopmeter.sources import configs
 from flopmeter.sources.hub import hub_workload
@@ -80,6 +80,11 @@ def _count_workload(workload: Workload, request: Request) -> Report:
     kernels: dict[str, Any] = {"target": request.target, "attention": request.attention}
     try:
         return count(workload.model, *workload.args, kwargs=workload.kwargs, backward=workload.backward, **kernels)
+    except ShapeError as error:
+        longest = configs.longest_input(workload.model.config) if request.seq else None  # type: ignore[attr-defined]
+        if longest and request.seq and request.seq > longest:
+            raise InputError(f"{workload.name} has positions for {longest:,} tokens. Give a shorter --seq.") from error
+        raise
     except FlopmeterError:
         raise
     except Exception as error:

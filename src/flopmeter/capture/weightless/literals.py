@@ -1,4 +1,4 @@
-"""Keeps the values that `torch.tensor(data, device="meta")` drops before any op is dispatched."""
+"""Keeps the values that torch drops on the meta device before any op is dispatched: literals, and lists as indices."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from flopmeter.capture.weightless.contents import Contents
 
 _DATA_POSITION = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, torch.Tensor.new_tensor: 1}
 _BY_ID = {id(function): position for function, position in _DATA_POSITION.items()}
+_INDEXING = (id(torch.Tensor.__getitem__), id(torch.Tensor.__setitem__))
+_FORMAT = torch.Tensor.__format__
 
 
 class KeepingLiterals(TorchFunctionMode):
@@ -23,6 +25,12 @@ class KeepingLiterals(TorchFunctionMode):
         self._contents = contents
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if id(func) in _INDEXING and args[0].is_meta:
+            index = self._with_lists_as_tensors(args[1])
+            is_picked = len(args) > 2 and any(tensor.ndim for tensor in tensors_in(index))  # else it is a plain fill
+            args = (args[0], index, self._assigned(args[2], args[0])) if is_picked else (args[0], index, *args[2:])
+        elif func is _FORMAT and args[0].is_meta and not args[0].ndim:  # as in f"expert_{index}"
+            return format(args[0].item(), args[1])
         result = func(*args, **(kwargs or {}))
         position = _BY_ID.get(id(func))
         if position is not None and result.is_meta and len(args) > position:
@@ -31,3 +39,17 @@ class KeepingLiterals(TorchFunctionMode):
                 with unobserved():
                     self._contents.give(result, torch.tensor(data, dtype=result.dtype, device="cpu"))
         return result
+
+    def _with_lists_as_tensors(self, index: Any) -> Any:
+        if type(index) is tuple:
+            return tuple(map(self._with_lists_as_tensors, index))
+        is_flat_list = type(index) in (list, range) and index and all(isinstance(item, int) for item in index)
+        return self._literal(index) if is_flat_list else index
+
+    def _assigned(self, value: Any, target: torch.Tensor) -> Any:
+        return self._literal(value, target.dtype) if isinstance(value, (int, float)) else value
+
+    def _literal(self, data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+        with unobserved():
+            values = torch.tensor(data, dtype=dtype, device="cpu")
+        return self._contents.moved(values)

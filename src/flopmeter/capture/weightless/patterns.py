@@ -17,6 +17,7 @@ from flopmeter.rules.tiles import Band, chunked_pairs
 RowsOf = Callable[[torch.Tensor], torch.Tensor]
 
 _MOST_COUNTED = 1 << 28
+_MOST_WAITED_FOR = 1 << 34  # a mask with no pattern, such as a padded or packed one, at 131,072 tokens
 _FAR = 1 << 20  # longer than any window or chunk in use
 _SAMPLED = "A very large attention mask was counted by its pattern, which was checked on a sample of its rows."
 
@@ -106,36 +107,40 @@ def unmasked_pairs(
 
     planes = math.prod(map(size_of, mask.layout.shape[:-2]))
     here = _at(queries, None), _at(keys, None)
-    is_small = mask.planes(None) * here[0] * here[1] <= _MOST_COUNTED
-    counted = count_by_rows(rows_at(None), mask.planes(None), *here, causal=False) if is_small else None
+    elements = mask.planes(None) * here[0] * here[1]
+    counted = (
+        count_by_rows(rows_at(None), mask.planes(None), *here, causal=False) if elements <= _MOST_COUNTED else None
+    )
     symbols = [size for size in (planes, queries, keys) if not isinstance(size, int)]
     if counted is not None and not symbols:
         return counted
-    pattern = _pattern_far_out(rows_at, queries, keys) if symbols else None
-    pattern = pattern or find_pattern(rows_at(None), *here)
+    was_read_far_out, pattern = _pattern_far_out(rows_at, queries, keys)
+    pattern = pattern if was_read_far_out else find_pattern(rows_at(None), *here)
     if pattern is not None and counted in (None, mask.planes(None) * pattern.pairs(*here)):
         if counted is None:
             note(_SAMPLED)
         return planes * pattern.pairs(queries, keys)
     for size in symbols:
         int(size)  # the count holds at these sizes alone
+    if counted is None and elements <= _MOST_WAITED_FOR:
+        return count_by_rows(rows_at(None), mask.planes(None), *here, causal=False)
     return counted
 
 
-def _pattern_far_out(rows_at: Callable[[Sizes], RowsOf], queries: Any, keys: Any) -> Pattern | None:
-    """At a short length a window looks causal, so the pattern is read at a length past any window."""
+def _pattern_far_out(rows_at: Callable[[Sizes], RowsOf], queries: Any, keys: Any) -> tuple[bool, Pattern | None]:
+    """Whether the mask can be read at a length past any window, and its pattern there."""
     symbolic = [size for size in (queries, keys) if not isinstance(size, int)]
     if not symbolic:
-        return None
+        return False, None
     names = set().union(*(size.polynomial.names() for size in symbolic))
     for stretch in (_FAR, math.isqrt(_FAR), 32):
         far = {name: value + stretch * (name in names) for name, value in symbolic[0].trace.sizes.items()}
         if _at(keys, far) <= 4 * _FAR:
             try:
-                return find_pattern(rows_at(far), _at(queries, far), _at(keys, far))
+                return True, find_pattern(rows_at(far), _at(queries, far), _at(keys, far))
             except (RuntimeError, IndexError):
-                return None
-    return None
+                break
+    return False, None
 
 
 def _at(size: Any, sizes: Sizes) -> int:

@@ -27,6 +27,8 @@ _OWN_MASK = (
     "This model builds an attention mask of its own, which could not be read. Its attention counts as "
     "causal over all keys, which is an upper bound."
 )
+_PICKED = ("indices", "block_indices")
+_WHOLE_BLOCKS = "Each block of keys that is picked counts in full, the query's own too, which is an upper bound."
 INDEXED = "Sparse attention counts the keys that its indexer picks, and the indexer its causal pairs."
 
 
@@ -127,11 +129,13 @@ def _attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     (batch, heads, queries, d_qk), keys = query.shape, key.size(-2)
-    indices = options.get("indices")
+    indices = next((options[name] for name in _PICKED if options.get(name) is not None), None)
     pattern, notes = _pattern(module, attention_mask, options)
     if isinstance(indices, torch.Tensor):
         # Each query attends to this many of the keys before it, which is as many pairs as a window has.
-        pattern, notes = Pattern(behind=_budget(module, indices, keys) - 1), (INDEXED,)
+        in_blocks = indices is options.get("block_indices")
+        budget = _block_budget(module) if in_blocks else _budget(module, indices, keys)
+        pattern, notes = Pattern(behind=budget and budget - 1), (INDEXED, *[_WHOLE_BLOCKS] * in_blocks)
     pairs = replace(pattern.over(batch * heads, queries, keys), notes=notes)
     # A learned bias needs its gradient, so it stays an operand.
     bias, dropout = options.get("position_bias"), float(dropout or 0)
@@ -158,3 +162,9 @@ def _budget(module: nn.Module, indices: torch.Tensor, keys: int) -> int:
     """How many keys an indexer picks. On a short input some return only as many as there are."""
     stated = getattr(getattr(module, "config", None), "index_topk", None)
     return stated if isinstance(stated, int) and indices.size(-1) == keys < stated else indices.size(-1)
+
+
+def _block_budget(module: nn.Module) -> int | None:
+    """The keys in the blocks that an indexer picks, if it keeps their number and size as attributes."""
+    stated = ((vars(part).get("topk_blocks"), vars(part).get("block_size")) for part in module.modules())
+    return next((blocks * size for blocks, size in stated if blocks and size), None)

@@ -16,7 +16,7 @@ from flopmeter.sources.extras import require
 from flopmeter.sources.language import attention
 from flopmeter.sources.language.tracer import Builder
 
-_TEXT_ONLY = "Only the language model is counted, without any image or audio encoder."
+_TEXT_ONLY = "Only the language model's work is counted, without any image or audio encoder's."
 _QUANTISED = "The config's quantisation is not applied: FLOPs are the same, and bytes are those of the plain dtype."
 
 
@@ -30,8 +30,17 @@ def is_language_model(config: Any) -> bool:
         return True
     if getattr(config, "is_encoder_decoder", False) or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return False
-    is_causal = config.model_type in causal or config.get_text_config().model_type in causal
+    is_causal = config.model_type in causal or config.get_text_config().model_type in causal or _reads_images(config)
     return is_causal and (not architecture or architecture.endswith("ForConditionalGeneration"))
+
+
+def _reads_images(config: Any) -> bool:
+    """A decoder beside an image encoder, which runs on tokens alone but has no class of its own for that."""
+    from transformers.models.auto import modeling_auto as auto
+
+    is_listed = config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_decoder = not getattr(config, "is_encoder_decoder", False)
+    return is_listed and is_decoder and hasattr(config.get_text_config(), "num_key_value_heads")
 
 
 def builder_for(
@@ -74,6 +83,8 @@ def causal_config(source: Any) -> tuple[Any, Any]:
     ):
         config = source.get_text_config()
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            if _reads_images(source):
+                return transformers.AutoModelForImageTextToText, source
             raise InputError(
                 f"{source.model_type} is not a causal language model. "
                 "Count it with flopmeter.count, or with `flopmeter count` and no --task."

@@ -24,7 +24,7 @@ from flopmeter.results.report import Report
 from flopmeter.results.symbolic_tables import EvaluatedReport, SymbolicTables
 from flopmeter.sources import configs
 from flopmeter.sources.language.building import builder_for
-from flopmeter.sources.language.cache import PROBE_LENGTH, LayerCache, layer_caches
+from flopmeter.sources.language.cache import PROBE_LENGTH, LayerCache, held_bytes, layer_caches
 from flopmeter.sources.language.fit import Fit, costs_of, fit_lengths
 from flopmeter.sources.language.steps import StepModel
 from flopmeter.sources.language.tracer import Run, Tracer
@@ -86,7 +86,7 @@ class LanguageModel:
     def decode(self, batch: Size = 1, seq: Size | None = None) -> Report:
         """One new token on `seq - 1` cached ones."""
         batch, seq = self._sizes(batch, seq)
-        tables = self._evaluated(self._serving(needs_cache=True), [(1, seq - 1)], batch).tables
+        tables = self._evaluated(self._serving(needs_cache=True), [(1, seq - 1)], batch, decodes=True).tables
         return self._finished(tables, "decode", batch, seq, new_tokens=batch)
 
     def step(self, requests: Iterable[Sequence[int]], logit_rows: int | Sequence[int] | None = None) -> Report:
@@ -98,6 +98,8 @@ class LanguageModel:
             logit_rows = sum(whole_size("logit_rows", rows, least=0) for rows in logit_rows)
         model = self._serving(needs_cache=any(cached for _, cached in checked))
         values = model.values(checked, whole_size("logit_rows", logit_rows, least=0))
+        if values["logit rows"] > values["tokens"]:
+            raise InputError(f"logit_rows is {logit_rows}, but only the {values['tokens']} new tokens can have logits.")
         return EvaluatedReport(self._step_tables, values, f"{len(checked)} requests", {"tokens": values["tokens"]})
 
     @property
@@ -116,6 +118,9 @@ class LanguageModel:
     def kv_cache_bytes(self, batch: Size = 1, seq: Size | None = None) -> int:
         """The keys, values and recurrent states held for `batch` sequences of `seq` tokens."""
         batch, seq = self._sizes(batch, seq)
+        if any(layer.is_irregular for layer in self._caches):
+            with self._lock:
+                return batch * held_bytes(self._tracer.prefill(1, seq).cache)
         return batch * sum(layer.bytes_at(seq) for layer in self._caches)
 
     def __repr__(self) -> str:
@@ -154,8 +159,8 @@ class LanguageModel:
         note = f"This counts the reference code as written, which is an upper bound, because {model}."
         return self._finished(replace(tables, notes=(*tables.notes, note)), task, batch, seq, batch * seq)
 
-    def _evaluated(self, model: StepModel, request: list[tuple[int, int]], batch: int) -> Report:
-        return EvaluatedReport(model.tables, model.values(request * batch, logit_rows=batch))
+    def _evaluated(self, model: StepModel, request: list[tuple[int, int]], batch: int, decodes: bool = False) -> Report:
+        return EvaluatedReport(model.tables, model.values(request * batch, batch, decodes))
 
     def _serving(self, needs_cache: bool) -> StepModel:
         model = self._step_model("prefill")
@@ -232,6 +237,8 @@ class LanguageModel:
             {} if task == "train" else {"kv_cache_bytes": self.kv_cache_bytes(batch, seq)}
         )
         notes = tables.notes
+        if task != "train" and self._probe.cache is None:
+            notes += ("This model returns no cache, so the size of whatever it keeps is not known.",)
         if self.max_length is not None and seq > self.max_length:
             notes += (f"A length of {seq:,} is past the {self.max_length:,} that the config allows.",)
         provenance = replace(tables.provenance, inputs=(f"batch {batch:,}, length {seq:,}",))

@@ -22,6 +22,10 @@ from flopmeter.sources.language.tracer import Run
 
 _FLOPS, _DENSE, _HARDWARE, _OTHER, _READ, _WRITTEN, _CALLS = range(len(Cost._fields))
 _CAUSAL = Pattern()
+_WINDOWED_CACHE = (
+    "This model's cache keeps only a window, and its mask has none. Pairs are counted by the mask, "
+    "which is an upper bound past that window."
+)
 _WRITTEN_OUT = (
     "This model scores every query against every key in its own code. The causal pairs are counted, "
     "which is an upper bound if its layers also have a window."
@@ -58,6 +62,8 @@ class StepModel:
             is_causal or bool(fit.sample.attention)
         )
         notes = (*self._with_kernels_named(fit.sample.tables.notes), *[_WRITTEN_OUT] * (is_written_out and is_causal))
+        if any(layer.window for layer in caches) and self._patterns.keys() == {_CAUSAL}:
+            notes += (_WINDOWED_CACHE,)
         modules = tuple(module._replace(outputs=()) for module in fit.sample.tables.modules)
         rows = {
             labels: tuple(Polynomial({(name,): times for name, times in terms.items()}) for terms in row)
@@ -143,9 +149,12 @@ class StepModel:
                     terms[_READ]["tokens"] += row.cost.bytes_read // length
                     terms[_READ][f"cached keys {number}"] += repeats * _cached_key_bytes(call, caches)
 
-    def values(self, requests: Sequence[tuple[int, int]], logit_rows: int) -> dict[Factor, int]:
-        """The sums that the table is linear in, for requests of (new, cached) tokens."""
-        fresh = [new for new, cached in requests if new > 1 or not cached]
+    def values(self, requests: Sequence[tuple[int, int]], logit_rows: int, decodes: bool = False) -> dict[Factor, int]:
+        """The sums that the table is linear in, for requests of (new, cached) tokens.
+
+        One token on an empty cache is a prefill, unless it `decodes`.
+        """
+        fresh = [] if decodes else [new for new, cached in requests if new > 1 or not cached]
         tokens = sum(fresh) + len(requests) - len(fresh)
         values: dict[Factor, int] = {
             "step": int(bool(requests)),

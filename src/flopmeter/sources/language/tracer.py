@@ -164,8 +164,9 @@ def _innermost(model: nn.Module) -> nn.Module:
 
 
 def _stated_chunk(model: nn.Module) -> int | None:
-    """The chunk size that a layer keeps as an attribute, for those whose shapes do not show it."""
-    stated = (vars(module).get(name) for module in model.modules() for name in ("chunk_size", "block_size"))
+    """The chunk size that a layer or the config keeps as an attribute, for those whose shapes do not show it."""
+    stated = [vars(module).get(name) for module in model.modules() for name in ("chunk_size", "block_size")]
+    stated.append(getattr(model.config, "chunk_size", None))
     return next((size for size in stated if isinstance(size, int) and size > 1), None)
 
 
