@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from flopmeter.core.errors import ShapeError as ShapeError
     from flopmeter.core.errors import UnknownNameError as UnknownNameError
     from flopmeter.core.errors import UnknownOpError as UnknownOpError
+    from flopmeter.core.reading import Reading as Reading
+    from flopmeter.live.measured_run import write_run as write_run
+    from flopmeter.live.meter import Meter as Meter
     from flopmeter.results.formula import Formula as Formula
     from flopmeter.results.loading import load as load
     from flopmeter.results.measurement import Measurement as Measurement
@@ -59,6 +62,9 @@ _HOMES = {
     "Device": "core.device",
     "Measurement": "results.measurement",
     "Profile": "results.profile",
+    "Meter": "live.meter",
+    "Reading": "core.reading",
+    "write_run": "live.measured_run",
 }
 __all__ = ["__version__", *_HOMES]
 

@@ -76,9 +76,3 @@ def global_forward_hook(hook: Callable[..., None]) -> Iterator[None]:
         handle.remove()
         # The handle leaves this entry behind, and compiled modules would go on warning about global hooks.
         nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
-
-
-def unshared_state(module: nn.Module) -> dict[int, None]:
-    """A `deepcopy` memo that drops what would make a copy run the original: `module.compile()`'s call."""
-    compiled = getattr(module, "_compiled_call_impl", None)
-    return {} if compiled is None else {id(compiled): None}

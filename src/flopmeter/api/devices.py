@@ -32,5 +32,11 @@ def device_from(peak: Peak) -> Device:
     return device(str(peak)) if _is_local(peak) else given_device(peak)
 
 
+def check_peak(peak: Peak | None) -> None:
+    """Raises for a name that is not known, without importing torch."""
+    if peak is not None and not _is_local(peak):
+        given_device(peak)
+
+
 def _is_local(name: object) -> bool:
     return _LOCAL.fullmatch(str(name).lower()) is not None

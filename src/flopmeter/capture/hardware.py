@@ -29,6 +29,14 @@ def usual_device() -> torch.device:
     return torch.device("cpu") if accelerator is None else accelerator
 
 
+def device_in_use() -> torch.device:
+    """The accelerator if the program has started it. Asking never starts it."""
+    for name in ("cuda", "xpu"):
+        if getattr(torch, name).is_initialized():
+            return torch.device(name, getattr(torch, name).current_device())
+    return torch.device("cpu")
+
+
 def usable_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)

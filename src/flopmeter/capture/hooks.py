@@ -77,7 +77,7 @@ class Hooks:
                 seen.choices_per_token = arg.size(1) if isinstance(arg.size(1), int) else None
         for hidden in self._recorder.unseen.module_started(module):
             self._recorder.charge(hidden, {}, None)
-        self._recorder.look_for_autocast()
+        self._recorder.look_for_autocast(seen)
         if is_initialising(module):
 
             def while_initialising() -> Site | None:

@@ -31,6 +31,7 @@ class Seen:
     first_call: int | None = None
     outputs: tuple[Shape, ...] | None = None
     choices_per_token: int | None = None
+    autocast: str | None = None  # the precision that autocast would give its products, in a weightless run
 
     def note_outputs(self, result: object) -> None:
         tensors = [result] if isinstance(result, torch.Tensor) else itertools.islice(tensors_in(result), _MOST_OUTPUTS)

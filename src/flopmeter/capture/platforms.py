@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import torch
 
+from flopmeter.core.precision import precision_name
 from flopmeter.core.target import Target
 from flopmeter.rules.kernels import UNPUBLISHED
 
+_AUTOCASTING = ("cuda", "xpu", "mps", "cpu")
 _CPU, _OTHER = Target(capability="cpu"), Target(capability="other")
 
 
 def target_of(tensor: torch.Tensor, assumed: Target) -> Target:
     return assumed if tensor.is_meta else real_target(tensor.device)
+
+
+def as_if_on(device: torch.device) -> Target:
+    """For a weightless run that stands for one on this device."""
+    return replace(real_target(device), attention="", is_assumed=True)
 
 
 def real_target(device: torch.device) -> Target:
@@ -40,3 +48,8 @@ def enabled_kernels() -> tuple[str, ...]:
     cuda = torch.backends.cuda
     switches = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     return tuple(name for name, is_on in zip(("flash2", "efficient", "cudnn"), switches, strict=True) if is_on)
+
+
+def autocast_precision() -> str | None:
+    kind = next((kind for kind in _AUTOCASTING if torch.is_autocast_enabled(kind)), None)
+    return None if kind is None else precision_name(torch.get_autocast_dtype(kind))

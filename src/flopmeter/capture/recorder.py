@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopmeter._torch.dispatch import without_modes
 from flopmeter.capture import experts
 from flopmeter.capture.attention import math_attention
 from flopmeter.capture.attribution import Attribution, Site
@@ -17,7 +18,8 @@ from flopmeter.capture.entries import Entry, NamedEntries, uses_tf32
 from flopmeter.capture.higher_order import run_higher_order
 from flopmeter.capture.hooks import Hooks
 from flopmeter.capture.mode import CountingMode, active_recorders
-from flopmeter.capture.modules import LAZY_SHAPE, ModuleIndex, parameter_table, type_name
+from flopmeter.capture.modules import LAZY_SHAPE, ModuleIndex, Seen, parameter_table, type_name
+from flopmeter.capture.platforms import autocast_precision
 from flopmeter.capture.process import prepared_for_counting
 from flopmeter.capture.state import StateGuard
 from flopmeter.capture.tallies import Tallies
@@ -33,7 +35,8 @@ from flopmeter.rules.registry import REGISTRY
 
 _NOTHING_RAN = "No op reached PyTorch's dispatcher. A CUDA graph's replay and other runtimes cannot be seen."
 _AUTOCAST_ON_META = (
-    "Autocast does nothing on the meta device, so precisions and bytes are those of the model's own dtype."
+    "Autocast does nothing on the meta device. The products of modules that ran under it are given its precision, "
+    "and bytes are those of the model's own dtype."
 )
 _REAL_KERNELS = (
     "target= and attention= choose the kernels of a weightless run. This one had real tensors, so it counts the "
@@ -58,7 +61,9 @@ class Recorder:
         symbolic: bool = False,
         most_repeats: int | None = None,
         target: Target = ANY_DEVICE,
+        is_alone: bool = False,
     ) -> None:
+        self.is_alone = is_alone  # other ranks are not running this, so a collective would hang
         self.guard = guard
         self.symbolic = symbolic
         self.is_open = False
@@ -89,7 +94,7 @@ class Recorder:
             CountingMode(self, run_higher_order),
         ):
             self.is_open = True
-            self.look_for_autocast()
+            self.look_for_autocast(self.index.outside)
             try:
                 yield
             finally:
@@ -120,10 +125,11 @@ class Recorder:
         if self._most_repeats is not None and site.tally.get(entry, 0) > self._most_repeats:
             raise LoopError(entry.op)
 
-    def look_for_autocast(self) -> None:
+    def look_for_autocast(self, where: Seen) -> None:
         """Called outside any op, because inside one autocast is always off."""
         if self._weightless or self._saw_meta:
-            self._saw_autocast |= torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+            where.autocast = autocast_precision()
+            self._saw_autocast |= where.autocast is not None
 
     def observe_choice(self, site: Site, scores: torch.Tensor, result: Any) -> None:
         indices = result if isinstance(result, torch.Tensor) else result[1]
@@ -175,6 +181,11 @@ class Recorder:
         )
         notes = (*self._notes, *REGISTRY.faults)
         return Tables((), parameters, self.index.table(named), tuple(missing.values()), notes, provenance), tallies
+
+
+def outside_any_count() -> contextlib.AbstractContextManager[Any]:
+    """Hides a count's ops from another that is open around it."""
+    return without_modes()
 
 
 def _device_of(named: list[tuple[str, nn.Module]]) -> str:

@@ -11,14 +11,20 @@ from flopmeter.core.cost import Cost
 from flopmeter.core.rows import Phase, Row
 from flopmeter.rules.pricing import Charge
 
+_CAST = ("fp32", "tf32", "fp16", "bf16")
+
 
 class Tallies:
     """What each site had run at one moment. It holds no module and no tensor."""
 
     def __init__(self, sites: Iterable[Site]) -> None:
-        self._sites = [(site.module.name, site.phase, site.scope, site.tally.copy()) for site in sites if site.tally]
+        self._sites = [
+            (site.module.name, site.module.autocast, site.phase, site.scope, site.tally.copy())
+            for site in sites
+            if site.tally
+        ]
         self._everywhere: dict[tuple[Phase, Scope | None], dict[Entry, int]] = {}
-        for _, phase, scope, tally in self._sites:
+        for _, _, phase, scope, tally in self._sites:
             merged = self._everywhere.setdefault((phase, scope), {})
             for entry, calls in tally.items():
                 merged[entry] = merged.get(entry, 0) + calls
@@ -41,9 +47,11 @@ class Tallies:
     def rows(self) -> tuple[Row, ...]:
         """One row for each set of labels, in order of first appearance."""
         costs: dict[tuple[Any, ...], Cost] = {}
-        for module, phase, scope, tally in self._sites:
+        for module, autocast, phase, scope, tally in self._sites:
             for entry, calls in tally.items():
                 for kind, precision, status, once in _charges(entry, phase, scope):
+                    if autocast and entry.on_meta and kind == "matmul" and precision in _CAST and phase != "optimizer":
+                        precision = autocast
                     labels = entry.op, module, phase, kind, precision, entry.shapes, status
                     cost = once if calls == 1 else once * calls
                     costs[labels] = costs[labels] + cost if labels in costs else cost

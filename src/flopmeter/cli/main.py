@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from flopmeter.cli.count import count
 from flopmeter.cli.counters import counters
 from flopmeter.cli.devices import devices
 from flopmeter.cli.measure import measure, profile
+from flopmeter.cli.run import end_as_python_would, run
+from flopmeter.cli.runs import runs
 from flopmeter.core.version import VERSION
+from flopmeter.live.launch import ScriptError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        try:
+            return super().main(*args, **kwargs)
+        except ScriptError as carrier:
+            error = carrier.args[0]
+        return end_as_python_would(error)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(VERSION, prog_name="flopmeter")
 def main() -> None:
     """How much work a PyTorch program is, and how well the hardware does it."""
 
 
-for command in (count, measure, profile, counters, devices):
+for command in (count, measure, profile, counters, run, runs, devices):
     main.add_command(command)

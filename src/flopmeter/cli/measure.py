@@ -8,8 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from flopmeter.cli.options import json_option, model_options, peak_option, request_from, run_options, stacked
+from flopmeter.cli.options import (
+    json_option,
+    label_option,
+    labels_from,
+    model_options,
+    out_option,
+    peak_option,
+    request_from,
+    run_options,
+    stacked,
+)
 from flopmeter.cli.running import keeping_output_clean, reporting_errors, show, showing_progress
+from flopmeter.core.errors import InputError
+from flopmeter.live.measured_run import write_run
 from flopmeter.results.profile import GROUPINGS
 
 if TYPE_CHECKING:
@@ -27,12 +39,19 @@ _timing_options = stacked(
 
 @click.command(short_help="Measure a model's TFLOP/s and MFU on this machine.")
 @_timing_options
+@out_option
+@label_option
 @reporting_errors
-def measure(as_json: bool, **options: Any) -> None:
+def measure(as_json: bool, out: str | None, labels: tuple[str, ...], **options: Any) -> None:
     """Time MODEL with random weights, and give its TFLOP/s and MFU. MODEL is as for `flopmeter count`."""
+    named = labels_from(labels)
+    if named and out is None:
+        raise InputError("--label names the run file. Give --out DIR too.")
     result, workload = _timed("measure", **options)
     result = _named(result, workload, options["compiles"])
     show(result.to_json() if as_json else result.table())
+    if out is not None:
+        write_run(result, out, labels=named)
 
 
 @click.command(short_help="Show where a model's time goes, by module and by op.")

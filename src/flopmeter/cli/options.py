@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from flopmeter.core.errors import InputError
 from flopmeter.core.units import parse_size
 
 if TYPE_CHECKING:
@@ -61,6 +62,36 @@ peak_option = click.option(
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the saved format, which flopmeter.load reads."
 )
+
+
+out_option = click.option("--out", metavar="DIR", help="Write a run file there, for `flopmeter runs`.")
+label_option = click.option(
+    "--label", "labels", multiple=True, metavar="NAME=VALUE", help="A label for the run. Repeat it for more."
+)
+
+
+format_options = stacked(
+    click.option(
+        "--format",
+        "form",
+        type=click.Choice(["text", "csv", "markdown", "latex", "json"], case_sensitive=False),
+        help="By default text.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="The same as --format json."),
+)
+
+
+def format_from(form: str | None, as_json: bool) -> str:
+    if as_json and form not in (None, "json"):
+        raise InputError(f"--json and --format {form} ask for different things. Give one of them.")
+    return "json" if as_json else form or "text"
+
+
+def labels_from(pairs: tuple[str, ...]) -> dict[str, str]:
+    for pair in pairs:
+        if not pair.partition("=")[0].strip() or "=" not in pair:
+            raise InputError(f"--label takes NAME=VALUE, such as team=vision, not {pair!r}.")
+    return {name.strip(): value for name, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def listed(names: str | None) -> list[str]:

@@ -71,6 +71,10 @@ def showing_progress() -> Iterator[None]:
         yield
 
 
+def warn(text: str) -> None:
+    click.echo(f"Warning: {printable(text)}", err=True)
+
+
 def show(text: str) -> None:
     """Prints text, in plain characters where the terminal cannot encode the others."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

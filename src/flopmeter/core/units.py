@@ -36,6 +36,10 @@ def format_count(value: int) -> str:
     return " ".join(_scaled(value, _COUNT_NAMES)).strip()
 
 
+def format_rate(per_second: float) -> str:
+    return format_count(round(per_second)) if per_second >= 100 else f"{per_second:.3g}"
+
+
 def format_seconds(seconds: float) -> str:
     unit, scale = next((step for step in (("s", 1.0), ("ms", 1e3), ("µs", 1e6)) if seconds * step[1] >= 1), ("ns", 1e9))
     return (

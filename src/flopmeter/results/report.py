@@ -94,6 +94,11 @@ class Report:
         return self.tables.rows
 
     @property
+    def coarse_rows(self) -> tuple[Row, ...]:
+        """Rows that are right by phase, kind and precision. A formula's report has only a few, made quickly."""
+        return self.rows
+
+    @property
     def parameters(self) -> tuple[Parameter, ...]:
         return self.tables.parameters
 

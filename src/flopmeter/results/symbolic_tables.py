@@ -61,6 +61,17 @@ class SymbolicTables:
         }
 
     @cached_property
+    def coarse(self) -> SymbolicTables:
+        """With all modules merged, and all ops but the unknown."""
+        groups: dict[Labels, list[Costs]] = {}
+        for labels, costs in self.rows.items():
+            is_attention = labels.kind == "matmul" and "attention" in labels.op
+            op = labels.op if labels.status == "unknown" else "attention" * is_attention
+            groups.setdefault(labels._replace(op=op, module=""), []).append(costs)
+        merged = {labels: tuple(map(summed, zip(*group, strict=True))) for labels, group in groups.items()}
+        return SymbolicTables(merged, self.context)
+
+    @cached_property
     def parameter_totals(self) -> Totals:
         return replace(self.context, rows=()).totals()
 
@@ -86,10 +97,25 @@ class EvaluatedReport(Report):
 
     @cached_property
     def tables(self) -> Tables:
-        context = self._source.context
+        rows = self._source.rows_at(self._values)
+        return replace(self._source.context, rows=rows, provenance=self.provenance, figures=self._figures)
+
+    @property
+    def coarse_rows(self) -> tuple[Row, ...]:
+        return self._source.coarse.rows_at(self._values)
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._source.context.notes)
+
+    @property
+    def figures(self) -> dict[str, int]:
+        return dict(self._figures)
+
+    @property
+    def provenance(self) -> Provenance:
         sizes = ", ".join(f"{name}={size}" for name, size in self._values.items() if isinstance(name, str))
-        provenance: Provenance = replace(context.provenance, inputs=(self._inputs or sizes,))
-        return replace(context, rows=self._source.rows_at(self._values), provenance=provenance, figures=self._figures)
+        return replace(self._source.context.provenance, inputs=(self._inputs or sizes,))
 
     @property
     def matmul_flops(self) -> int:

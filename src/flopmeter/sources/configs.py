@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from flopmeter.core.errors import FlopmeterError, InputError, summarise, unknown_name
+from flopmeter.core.extras import require
 from flopmeter.core.files import FilePath, read_json
-from flopmeter.sources.extras import require
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COUNTS = re.compile(r"(n|num)_\w*(layers?|experts|blocks)|(en|de)coder_layers")

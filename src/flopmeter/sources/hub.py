@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from flopmeter.core.errors import InputError
+from flopmeter.core.extras import require
 from flopmeter.sources import configs
 from flopmeter.sources.dtypes import InputSpec
-from flopmeter.sources.extras import require
 from flopmeter.sources.workload import Request, Workload
 
 _USUAL_TOKENS = 1024

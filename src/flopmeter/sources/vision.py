@@ -12,8 +12,8 @@ from torch import nn
 
 from flopmeter.capture.recorder import Recorder
 from flopmeter.core.errors import unknown_name
+from flopmeter.core.extras import require
 from flopmeter.sources.dtypes import InputSpec
-from flopmeter.sources.extras import require
 from flopmeter.sources.workload import Request, Workload
 
 _CPU = torch.device("cpu")

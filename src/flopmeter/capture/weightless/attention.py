@@ -14,7 +14,7 @@ import torch
 from flopmeter._torch.dispatch import unobserved
 from flopmeter.capture.mode import active_recorders
 from flopmeter.capture.operands import shape_of
-from flopmeter.capture.platforms import enabled_kernels
+from flopmeter.capture.platforms import autocast_precision, enabled_kernels
 from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.symbolic import laid_out_like
 from flopmeter.core.errors import InputError
@@ -40,13 +40,13 @@ def weightless_attention(
 ) -> torch.Tensor:
     """Takes what `scaled_dot_product_attention` takes, or the `pairs` themselves in place of a mask."""
     leading = _leading_shape(query, key, value, mask, grouped)
-    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "pairs": pairs}
+    settings = {"dropout_p": dropout_p, "is_causal": is_causal, "pairs": pairs, "autocast": autocast_precision()}
     return _Attention.apply(query, key, value, mask, leading, settings, enabled_kernels())  # type: ignore[no-any-return]
 
 
 def kernel_for(target: Target, arguments: dict[str, Any], enabled: Collection[str]) -> Kernel:
     query, key, value = (shape_of(arguments[name]) for name in ("query", "key", "value"))
-    precision = precision_name(arguments["query"].dtype)
+    precision = arguments.get("autocast") or precision_name(arguments["query"].dtype)
     if target == ANY_DEVICE:  # asking about the sizes would only narrow a formula's pieces
         return Kernel(EXACT, target, precision)
     heads = Heads(query[-1], value[-1], arguments["dropout_p"] > 0)

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from flopmeter._torch.tensors import children_of, unshared_state
+from flopmeter._torch import copying
+from flopmeter._torch.tensors import children_of
 from flopmeter.capture.weightless.contents import Contents
 from flopmeter.capture.weightless.recipes import LARGEST
 
 
 @dataclass(frozen=True)
 class WeightlessCopy:
+    """`cast_to` is the precision that sharding would cast its weights to."""
+
     model: nn.Module
     known: list[tuple[torch.Tensor, torch.Tensor]]
+    cast_to: torch.dtype | None
 
     def share_values(self, contents: Contents) -> None:
         """Buffers such as a causal mask keep the original's values."""
@@ -25,23 +31,63 @@ class WeightlessCopy:
             contents.give(stand_in, values)
 
 
-def weightless_copy(model: nn.Module) -> WeightlessCopy:
+def unwrapped(model: nn.Module) -> nn.Module:
+    """What a compile or DDP wrapper wraps."""
     while (inner := next((child for name, child in children_of(model) if not name), None)) is not None:
-        model = inner  # a compile or DDP wrapper holds things that cannot be copied
-    stand_ins: dict[int, Any] = {}
+        model = inner
+    return model
+
+
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized or getattr(tensor, "quant_state", None) is not None:
+        raise NotImplementedError("sparse and quantised weights have no stand-in on the meta device")
+    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(stand_in, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stand_in
+
+
+class CopyingToMeta(TorchFunctionMode):
+    """Makes `deepcopy` give stand-ins for tensors, however deep in an attribute they are."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return stand_in_for(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def weightless_copy(model: nn.Module, keeps_hooks: bool = True) -> WeightlessCopy:
+    """Without `keeps_hooks`, it runs none of the program's own hooks, which may log or collect."""
+    model = unwrapped(model)
+    if copying.is_split_across_ranks(model):
+        raise NotImplementedError("its weights are split across ranks")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise NotImplementedError("TorchScript modules cannot be moved to the meta device")
+    memo: dict[int, Any] = {}
     known = []
-    for module in model.modules():
-        stand_ins |= unshared_state(module)
+    modules = [module for module in model.modules() if not _is_compile_wrapper(module)]
+    for module in modules:
+        memo[id(module)] = object.__new__(copying.plain_class(module))
         attributes = [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes):
-            if id(tensor) in stand_ins or nn.parameter.is_lazy(tensor):
-                continue
-            stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            if isinstance(tensor, nn.Parameter):
-                stand_in = nn.Parameter(stand_in, tensor.requires_grad)
-            elif not tensor.is_meta and tensor.numel() <= LARGEST and type(tensor) is torch.Tensor:
-                known.append((stand_in, tensor.detach()))
-            stand_ins[id(tensor)] = stand_in
-            if tensor.layout != torch.strided:
-                raise NotImplementedError("sparse weights have no stand-in on the meta device")
-    return WeightlessCopy(copy.deepcopy(model, stand_ins), known)
+            if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
+                memo[id(tensor)] = stand_in_for(tensor)
+                if not tensor.is_meta and tensor.numel() <= LARGEST and type(tensor) is torch.Tensor:
+                    known.append((memo[id(tensor)], tensor.detach()))
+    memo |= {id(module): memo[id(unwrapped(module))] for module in model.modules() if _is_compile_wrapper(module)}
+    states = [copying.copyable_state(module, keeps_hooks) for module in modules]  # alive, since the memo goes by ids
+    with CopyingToMeta():
+        for module, state in zip(modules, states, strict=True):
+            memo[id(module)].__setstate__({name: _copied(value, memo) for name, value in state.items()})
+    return WeightlessCopy(memo[id(model)], known, copying.sharded_compute_dtype(model))
+
+
+def _is_compile_wrapper(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, dict) and not value:  # most of a module's attributes are empty tables of hooks
+        return copy.copy(value)
+    try:
+        return copy.deepcopy(value, memo)
+    except (TypeError, pickle.PicklingError):  # a lock, a file or a process group, which a copy can share
+        if isinstance(value, (dict, list, nn.Module)):
+            raise
+        return value

@@ -10,9 +10,9 @@ from torch import nn
 
 from flopmeter.capture.weightless.copies import weightless_copy
 from flopmeter.core.errors import InputError, summarise
+from flopmeter.core.extras import require
 from flopmeter.sources import configs
 from flopmeter.sources.dtypes import float_dtype
-from flopmeter.sources.extras import require
 from flopmeter.sources.language import attention
 from flopmeter.sources.language.tracer import Builder
 

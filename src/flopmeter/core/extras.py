@@ -8,13 +8,13 @@ from typing import Any
 from flopmeter.core.errors import InputError
 
 
-def require(package: str) -> Any:
+def require(package: str, extra: str = "models") -> Any:
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
         raise InputError(
-            f"This needs {package}, which is not installed. Install flopmeter's models extra "
-            f'(pip install ".[models]" in its checkout), or run: pip install {package}'
+            f"This needs {package}, which is not installed. Install flopmeter's {extra} extra "
+            f'(pip install ".[{extra}]" in its checkout), or run: pip install {package}'
         ) from error

@@ -1,0 +1,90 @@
+"""Hooks that are cheap enough to switch at every step, and that torch.compile does not see."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import _global_optimizer_post_hooks
+
+Hook = Callable[..., None]
+
+global_pre_hooks: dict[int, Hook] = modules._global_forward_pre_hooks
+current_backward = torch._C._current_graph_task_id  # −1 outside a backward pass
+
+
+def new_hook_id() -> int:
+    return torch.utils.hooks.RemovableHandle(global_pre_hooks).id
+
+
+def keywords_of_the_call() -> dict[str, Any]:
+    """Called from a global pre-hook, which torch gives only the positional arguments."""
+    return sys._getframe(2).f_locals["kwargs"]  # type: ignore[no-any-return]
+
+
+def _post_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, bool]]:
+    if isinstance(module, nn.TransformerEncoderLayer):  # a hook of its own would turn its fused path off
+        return modules._global_forward_hooks, modules._global_forward_hooks_always_called
+    return module._forward_hooks, module._forward_hooks_always_called
+
+
+def add_post_hook(module: nn.Module, hook_id: int, hook: Hook) -> None:
+    """It also follows the call that is starting now, even if that raises."""
+    hooks, always_called = _post_hooks(module)
+    hooks[hook_id], always_called[hook_id] = hook, True
+
+
+def remove_post_hook(module: nn.Module, hook_id: int) -> None:
+    for table in _post_hooks(module):
+        table.pop(hook_id, None)
+
+
+def run_last_after_steps(hook_id: int) -> None:
+    """Only an optimizer's last hook may add or remove others, since torch is still looping over them."""
+    if hook_id in _global_optimizer_post_hooks:
+        _global_optimizer_post_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
+
+
+def never_compile(function: Hook) -> None:
+    """Its own frame, and those that it calls. A compiled caller can still inline it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def compile_callbacks() -> tuple[list[Any], list[Any]] | None:
+    """What runs before and after each compilation. None while the compiler has not been imported."""
+    handler = getattr(sys.modules.get("torch._dynamo"), "callback_handler", None)
+    return None if handler is None else (handler.start_callbacks, handler.end_callbacks)
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been given anything in this process, even if that has not run yet."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(type(backend).__name__.startswith("_TorchCompile") for backend in backends.values())
+
+
+def is_nested_step() -> bool:
+    """Called from an optimizer's hook: whether another `step`, a subclass's or a wrapper's, called this one."""
+    step = sys._getframe(2)
+    frame = step.f_back
+    for _ in range(6):
+        if frame is None or frame.f_code is step.f_code:
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
+def has_cuda_graphs() -> bool:
+    """A captured graph keeps its memory in a pool of its own."""
+    return torch.cuda.is_initialized() and any(
+        tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0) for segment in torch.cuda.memory_snapshot()
+    )

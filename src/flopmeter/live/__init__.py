@@ -1,0 +1,1 @@
+"""Live MFU: the meter, its sinks, run files and their roll-ups."""

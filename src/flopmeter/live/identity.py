@@ -1,0 +1,63 @@
+"""Whose work a window is."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from flopmeter.core.errors import InputError
+from flopmeter.core.version import VERSION
+
+BUILT_IN_LABELS = ("model", "device", "precision", "workload", "rank", "host", "date")
+CALL_STEPS = "call"
+_LIBRARIES = ("torch", "transformers", "lightning", "vllm")
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`step` is "call" while each call of a model is taken for a step, for want of an optimizer."""
+
+    model: str = ""
+    device: str = ""
+    precision: str = ""
+    workload: str = "training"
+    step: str = ""
+    rank: int = 0
+    host: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def checked_labels(labels: Mapping[str, object]) -> dict[str, str]:
+    if not isinstance(labels, Mapping):
+        raise InputError(f'labels is a dictionary such as {{"team": "vision"}}, not {type(labels).__name__}.')
+    for name in labels:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"A label's name is some text, not {name!r}.")
+    return {name: str(value) for name, value in labels.items()}
+
+
+def this_process(identity: Identity) -> Identity:
+    loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    versions = {"flopmeter": VERSION} | {name: str(version) for name, version in loaded.items() if version}
+    return replace(identity, rank=identity.rank or rank(), host=platform.node(), versions=versions)
+
+
+def rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return _first_number(_RANKS)
+
+
+def local_rank() -> int:
+    return _first_number(_LOCAL_RANKS)
+
+
+def _first_number(variables: tuple[str, ...]) -> int:
+    return next((int(value) for name in variables if (value := os.environ.get(name, "")).isdecimal()), 0)

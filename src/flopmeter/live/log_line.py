@@ -1,0 +1,39 @@
+"""The sink that says how each window went."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable
+
+from flopmeter.core.reading import Reading
+from flopmeter.core.units import format_amount
+from flopmeter.live.faults import LOGGER, Notes
+from flopmeter.live.identity import Identity
+from flopmeter.render.columns import printable
+
+
+class LogLine:
+    """Rank 0 speaks, of its own work: to `write`, or to the "flopmeter" logger, or else to standard error."""
+
+    def __init__(self, write: Callable[[str], object] | None, notes: Notes) -> None:
+        self._write, self._notes = write, notes
+
+    def send(self, identity: Identity, window: Reading, total: Reading) -> None:
+        if identity.rank:
+            return
+        lines = [f"step {total.steps:,}: {window.describe_rates()}; {format_amount(total.flops, 'FLOP')} so far"]
+        write = self._write
+        if write is None and LOGGER.hasHandlers() and LOGGER.isEnabledFor(logging.INFO):
+            write = LOGGER.info
+        else:
+            lines[:0] = [note for note in window.notes if note not in self._notes.warnings]
+        for line in lines:
+            (write or _to_standard_error)(printable(f"flopmeter: {line}"))
+
+    def close(self) -> None:
+        pass
+
+
+def _to_standard_error(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,202 @@
+"""`Meter`: live TFLOP/s and MFU for a loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from types import TracebackType
+from typing import Any
+
+import msgspec
+import torch
+from torch import nn
+
+from flopmeter.core.errors import InputError
+from flopmeter.core.files import FilePath
+from flopmeter.core.reading import Reading
+from flopmeter.devices.given import Peak
+from flopmeter.live.outlets import Outlets, Pace
+from flopmeter.live.ranks import summed_over_ranks
+from flopmeter.live.sources import Source, StatedSource
+from flopmeter.live.watching import WatchedSource
+from flopmeter.live.windows import Windows
+from flopmeter.results.report import Report
+from flopmeter.sources.language.model import LanguageModel
+
+_STATE_VERSION = 1
+
+
+class Meter:
+    """Adds up the work and the time of each `with meter.step():`. A fault inside it never stops the program.
+
+    Args:
+        source: A model, a report of one step, a formula, a `LanguageModel`, or any function from a step's sizes
+            to a report. With a model or with nothing, it watches which models each step calls.
+        peak: A device's name, FLOP/s, or FLOP/s by precision. By default the device that the work runs on.
+        device: Where the work runs, if that is neither the model's device nor the accelerator in use.
+        window: The steps in a window. The device is waited for, and the sinks are written, once a window.
+        window_seconds: A window's length, when `window` is not given.
+        name: The model's name in the sinks.
+        labels: Further names to group runs by, such as `{"team": "vision"}`.
+        log: True for a line about each window, or a function that takes the line.
+        out: A folder for this rank's run file.
+        prometheus: A port to serve counters on, plus the local rank. True adds them to the default registry.
+        prometheus_host: The address that the port listens on.
+    """
+
+    def __init__(
+        self,
+        source: nn.Module | Report | LanguageModel | Callable[..., Report] | None = None,
+        *,
+        peak: Peak | None = None,
+        device: str | torch.device | None = None,
+        window: int | None = None,
+        window_seconds: float = 10.0,
+        name: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        log: bool | Callable[[str], object] = False,
+        out: FilePath | None = None,
+        prometheus: bool | int = False,
+        prometheus_host: str = "127.0.0.1",
+    ) -> None:
+        pace, outlets = Pace(window, window_seconds), Outlets(name, labels, log, out, prometheus, prometheus_host)
+        try:
+            self._windows = Windows(peak, device, pace, outlets)
+            self.source = _source_of(source, self._windows)
+        except Exception:
+            outlets.close()
+            raise
+        self._windows.open(self.source)
+        self._stopwatch = self._windows.stopwatch
+        self._sizes: dict[str, Any] = {}
+        self._step = _Step(self)
+        self._depth = 0
+        self._is_metered = self._has_begun = False
+
+    def step(self, /, **sizes: Any) -> _Step:
+        """Wraps one step. A formula needs its sizes. `tokens=` and `samples=` say how many the step has.
+
+        A step that raises is left out, and one inside another is part of that one.
+        """
+        if not self._depth:
+            if not self._has_begun:
+                self.source.check(sizes)
+            self._sizes = sizes
+        return self._step
+
+    def begin_step(self) -> None:
+        """With `end_step`, for a framework's hooks, where there can be no `with` block."""
+        self._depth += 1
+        if self._depth > 1 or self._stopwatch.is_paused:
+            return
+        try:
+            if not self._has_begun:
+                self._has_begun = True
+                self._stopwatch.start()
+            self._is_metered = True
+            self.source.begin(self._sizes)
+        except Exception as error:
+            self._windows.notes.fault(error)
+
+    def end_step(self, has_failed: bool = False) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth or not self._is_metered:
+            return
+        self._is_metered = False
+        try:
+            if has_failed:
+                self.source.abandon()
+                self._stopwatch.lap()
+            else:
+                is_timed = not self.source.is_recording
+                self._windows.add(self.source.end(self._sizes), is_timed)
+        except Exception as error:
+            self._windows.notes.fault(error)
+
+    def pause(self) -> contextlib.AbstractContextManager[None]:
+        """Leaves out time and work until `resume`, or for the length of a `with` block."""
+        with self._windows.notes.catching():
+            if not self._stopwatch.is_paused and self._is_metered:
+                self.source.look_away()
+            elif not self._stopwatch.is_paused:
+                self._windows.catch_up()
+            self._stopwatch.pause()
+        return self._resuming()
+
+    def resume(self) -> None:
+        with self._windows.notes.catching():
+            was_paused = self._stopwatch.is_paused
+            self._stopwatch.resume()
+            if was_paused and not self._stopwatch.is_paused and self._is_metered:
+                self.source.look_back()
+
+    @contextlib.contextmanager
+    def _resuming(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def read(self, *, all_ranks: bool = False, group: Any = None) -> Reading:
+        """Everything since the start. With `all_ranks` this is a collective, which every rank must call."""
+        reading = self._windows.read()
+        return summed_over_ranks([reading], group)[0] if all_ranks else reading
+
+    def flush(self) -> None:
+        """Ends the window now."""
+        self._windows.flush()
+
+    def close(self) -> None:
+        """Writes the last window and closes the sinks. The end of the program does so too."""
+        self._depth, self._is_metered = 0, False
+        self._windows.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, to save with a checkpoint."""
+        sums = dataclasses.asdict(self.read())
+        return {"version": _STATE_VERSION, **{name: value for name, value in sums.items() if name != "notes"}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carries on from those totals."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if type(version) is not int:
+            raise InputError("This is not a meter's state. Pass what Meter.state_dict() returned.")
+        if version > _STATE_VERSION:
+            raise InputError(f"This meter's state has version {version}. Upgrade flopmeter to load it.")
+        try:
+            self._windows.carry_on_from(msgspec.convert(state, Reading))
+        except msgspec.ValidationError as error:
+            raise InputError(f"This meter's state is damaged: {error}. Start a new meter without it.") from error
+
+    def __enter__(self) -> Meter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Step:
+    __slots__ = ("_meter",)
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def __enter__(self) -> None:
+        self._meter.begin_step()
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self._meter.end_step(kind is not None)
+
+
+def _source_of(given: object, windows: Windows) -> Source:
+    if given is None or isinstance(given, nn.Module):
+        return WatchedSource(given, windows)
+    if isinstance(given, LanguageModel):
+        return StatedSource(given.train, windows.notes, ("batch", "seq"))
+    if isinstance(given, Report) or callable(given):
+        return StatedSource(given, windows.notes, getattr(given, "names", None))
+    raise InputError(
+        f"A meter takes a model, a report, a formula or a LanguageModel, not {type(given).__name__}. "
+        "flopmeter.load opens a saved report or formula."
+    )

@@ -1,0 +1,93 @@
+"""When a meter reports, under which names, and to which sinks."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Protocol, TypedDict
+
+from flopmeter.core.errors import InputError
+from flopmeter.core.files import FilePath
+from flopmeter.core.reading import Reading
+from flopmeter.live.faults import Notes
+from flopmeter.live.identity import Identity, checked_labels, this_process
+from flopmeter.live.log_line import LogLine
+from flopmeter.live.prometheus import PrometheusCounters
+from flopmeter.live.run_file import RunFile
+
+_FIRST_SECONDS = 1.0  # windows start short and double, so that the first figures come soon
+
+
+class Sink(Protocol):
+    def send(self, identity: Identity, window: Reading, total: Reading) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Reporting(TypedDict, total=False):
+    name: str | None
+    labels: Mapping[str, object] | None
+    log: bool | Callable[[str], object]
+    out: FilePath | None
+    prometheus: bool | int
+    prometheus_host: str
+
+
+class Pace:
+    """A window ends after `steps` steps if those are given, and otherwise after `seconds`."""
+
+    def __init__(self, steps: int | None = None, seconds: float = 10.0) -> None:
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise InputError(f"window is a number of steps, at least 1, not {steps!r}.")
+        if not isinstance(seconds, numbers.Real) or not seconds > 0:
+            raise InputError(f"window_seconds is a positive number, not {seconds!r}.")
+        self._steps, self._longest = steps or math.inf, math.inf if steps else float(seconds)
+        self._steps_left = self._steps
+        self._seconds = self._seconds_left = math.inf if steps else min(_FIRST_SECONDS, self._longest)
+
+    def is_due(self, steps: int, seconds: float) -> bool:
+        self._steps_left -= steps
+        self._seconds_left -= seconds
+        return self._steps_left <= 0 or self._seconds_left <= 0
+
+    def restart(self) -> None:
+        self._seconds = self._seconds_left = min(2 * self._seconds, self._longest)
+        self._steps_left = self._steps
+
+
+class Outlets:
+    def __init__(
+        self,
+        name: str | None = None,
+        labels: Mapping[str, object] | None = None,
+        log: bool | Callable[[str], object] = False,
+        out: FilePath | None = None,
+        prometheus: bool | int = False,
+        prometheus_host: str = "127.0.0.1",
+    ) -> None:
+        self.notes = Notes()
+        self.identity = Identity(model=str(name or ""), labels=checked_labels(labels or {}))
+        self.sinks: list[Sink] = []
+        self.has_sent = False
+        if log:
+            self.sinks.append(LogLine(None if log is True else log, self.notes))
+        if out is not None:
+            self.sinks.append(RunFile(out, self.notes))
+        if prometheus is not False and prometheus is not None:
+            port = None if prometheus is True else prometheus
+            self.sinks.append(PrometheusCounters(port, prometheus_host, self.notes))
+
+    def send(self, model: str, device: str, precision: str, window: Reading, total: Reading) -> None:
+        named = replace(self.identity, model=self.identity.model or model, device=device, precision=precision)
+        self.has_sent = True
+        for sink in self.sinks:
+            with self.notes.catching():
+                sink.send(this_process(named), window, total)
+
+    def close(self) -> None:
+        sinks, self.sinks = self.sinks, []
+        for sink in sinks:
+            with self.notes.catching():
+                sink.close()

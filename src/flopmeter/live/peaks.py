@@ -1,0 +1,65 @@
+"""The devices under a meter, and what its work is worth on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from flopmeter.api.devices import device_from
+from flopmeter.api.peaks import local_device
+from flopmeter.capture.clock import synchronise
+from flopmeter.capture.hardware import device_in_use, usable_device
+from flopmeter.core.device import Device
+from flopmeter.core.load import Load
+from flopmeter.core.reading import Reading, rated
+from flopmeter.core.utilisation import causes_of_excess, lacking_peaks
+from flopmeter.devices.given import Peak
+from flopmeter.live.faults import Notes
+
+
+class Peaks:
+    """`seen` gives the devices that the work is known to run on. A peak is looked for when it is first needed."""
+
+    def __init__(
+        self,
+        peak: Peak | None,
+        device: str | torch.device | None,
+        notes: Notes,
+        seen: Callable[[], Sequence[torch.device]] = tuple,
+    ) -> None:
+        self.device: Device | None = None if peak is None else device_from(peak)
+        self._is_given = peak is not None
+        self._named = () if device is None else (usable_device(device),)
+        self._notes, self._seen = notes, seen
+        self._sought: set[tuple[torch.device, str]] = set()
+
+    @property
+    def places(self) -> Sequence[torch.device]:
+        return self._named or self._seen() or (device_in_use(),)
+
+    def wait(self) -> None:
+        places = self.places
+        if not (places[0].type == "cuda" and torch.cuda.is_current_stream_capturing()):  # which forbids waiting
+            synchronise(places)
+
+    def reading(self, whole: Load, timed: Load, seconds: float) -> Reading:
+        """`timed` is the part of the work that took these seconds."""
+        places = self.places
+        wanted = {(places[0], precision) for precision in timed.products}
+        if not self._is_given and (self.device is None or not wanted <= self._sought):
+            self._sought = {pair for pair in self._sought if pair[0] == places[0]} | wanted
+            self.device = local_device(places[0], [precision for _, precision in self._sought])
+        assert self.device is not None
+        reading = rated(whole, timed, seconds, self.device, len(places))
+        explain(self.device, timed, reading, self._notes)
+        return reading
+
+
+def explain(device: Device, timed: Load, reading: Reading, notes: Notes) -> None:
+    for precision in lacking_peaks(timed.products, device):
+        notes.warn(f"There is no MFU. {device.lacks(precision)}")
+    for precision in filter(device.find_peak, timed.products):
+        notes.add(f"MFU is against {device.name}: {device.describe(precision)}.")
+    if (reading.mfu or 0) > 1:
+        notes.warn(causes_of_excess(device))

@@ -1,0 +1,203 @@
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from programs import training
+
+import flopmeter as fm
+from flopmeter.live.rollup import roll_up
+
+RUN = [sys.executable, "-m", "flopmeter", "run", "--peak", "h100"]
+START = "import torch\nfrom torch import nn\nx = torch.ones(4, 6)\n"
+FORWARD = 2 * 4 * 6 * 6  # x through Linear(6, 6)
+
+
+def script(folder, text):
+    (folder / "train.py").write_text(textwrap.dedent(text))
+    return str(folder / "train.py")
+
+
+def run(folder, *arguments):
+    return subprocess.run([*RUN, "--out", folder / "runs", *arguments], capture_output=True, text=True, cwd=folder)
+
+
+def totals(folder):
+    return roll_up([folder / "runs"]).total.reading
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "lora checkpointing accumulation lengths",
+        "compile dropout accumulation",
+        *(pytest.param(style, marks=pytest.mark.slow) for style in ("plain", "experts", "compile lengths")),
+    ],
+)
+def test_an_unchanged_script_equals_a_recording(tmp_path, style):
+    result = run(tmp_path, training.__file__, style)
+    torch.compiler.reset()
+    assert json.loads(result.stdout) == training.train(style), result.stderr
+    with fm.record() as recording:
+        training.train(style)
+    reading = totals(tmp_path)
+    assert reading.matmul_flops == pytest.approx(recording.report.matmul_flops, rel=1e-3)
+    assert (reading.steps, reading.timed_steps) == (training.STEPS, training.STEPS - ("compile" not in style))
+    assert f"step {training.STEPS}: MFU" in result.stderr
+    assert "failed" not in result.stderr
+
+
+PROGRAMS = {
+    # The first layer's input needs no gradient, so its backward is one product and the second's two.
+    "two optimizers": (
+        """
+        maker, judge = nn.Linear(6, 6), nn.Linear(6, 6)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (judge, maker)]
+        for _ in range(5):
+            judge(maker(x).detach()).sum().backward()
+            optimizers[0].step()
+            judge(maker(x)).sum().backward()
+            optimizers[1].step()
+        """,
+        5,
+        5 * ((2 + 1) + (2 + 3)),
+    ),
+    "one model after another, with evaluation": (
+        """
+        for _ in range(2):
+            model = nn.Linear(6, 6)
+            with torch.no_grad():
+                model(x)
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(3):
+                model(x).sum().backward()
+                optimizer.step()
+        model(x)
+        """,
+        6,
+        2 * (1 + 3 * 2) + 1,
+    ),
+    "no optimizer": (
+        """
+        model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+        with torch.inference_mode():
+            for _ in range(7):
+                nn.MSELoss()(model(x), x)
+        """,
+        7,
+        7 * 2,
+    ),
+    "no optimizer, and no weightless run": (
+        """
+        class Picky(nn.Linear):
+            def forward(self, x):
+                return super().forward(torch.from_numpy(x.numpy()))
+        model = Picky(6, 6)
+        with torch.inference_mode():
+            for _ in range(7):
+                model(x)
+        """,
+        7,
+        7,
+    ),
+    "no module": (
+        """
+        weight = torch.ones(6, 6, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(5):
+            (x @ weight).sum().backward()
+            optimizer.step()
+        """,
+        5,
+        5 * 2,
+    ),
+    "workers and a pickled model": (
+        """
+        import io
+        class Net(nn.Linear): pass
+        model = Net(6, 6)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            for batch in torch.utils.data.DataLoader(x, batch_size=4, num_workers=1):
+                model(batch).sum().backward()
+                optimizer.step()
+                torch.save(model, io.BytesIO())
+        """,
+        3,
+        3 * 2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_steps_are_found(tmp_path, name):
+    text, steps, products = PROGRAMS[name]
+    result = run(tmp_path, "--window", "2", script(tmp_path, START + textwrap.dedent(text)))
+    assert result.returncode == 0, result.stderr
+    assert (totals(tmp_path).steps, totals(tmp_path).matmul_flops) == (steps, products * FORWARD), result.stderr
+
+
+def test_the_script_sees_what_python_would_show_it(tmp_path):
+    path = script(tmp_path, "import sys\nprint(sys.argv[1:], sys.path[0], __name__, __file__, 'torch' in sys.modules)")
+    arguments = ["--out", "x", "-m", "--help", "--", "a b"]
+    for start in ([path], ["-m", "train"]):
+        plain = subprocess.run([sys.executable, *start, *arguments], capture_output=True, text=True, cwd=tmp_path)
+        result = run(tmp_path, *start, *arguments)
+        assert result.stdout == plain.stdout
+        assert "nothing was metered" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "ending", ["raise SystemExit(3)", "1 / 0", "raise KeyboardInterrupt", "raise EOFError", "def ("]
+)
+def test_it_ends_as_python_would(tmp_path, ending):
+    path = script(tmp_path, ending)
+    plain, result = subprocess.run([sys.executable, path], capture_output=True, text=True), run(tmp_path, path)
+    assert result.returncode == plain.returncode != 0
+    assert result.stderr.startswith(plain.stderr)
+
+
+def test_a_signal_reaches_the_scripts_handler(tmp_path):
+    text = "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(42))\nprint(flush=True)\ntime.sleep(60)"
+    with subprocess.Popen([*RUN, script(tmp_path, text)], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 42
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["python", "x.py"], "Leave out `python`"),
+        (["-m", "nowhere"], "no module"),
+        (["--label", "x", "."], "NAME=VALUE"),
+    ],
+)
+def test_bad_input_is_refused_before_the_script_runs(tmp_path, arguments, message):
+    result = run(tmp_path, *arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("how", ["run", "meter"])
+def test_two_ranks_add_up_to_one_process(tmp_path, wrapper, how):
+    rank = Path(__file__).with_name("training_rank.py")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    metered = [*RUN[1:], "--out", tmp_path / "runs"] * (how == "run")
+    result = subprocess.run(
+        [*launch, "--nproc-per-node", "2", *metered, rank, wrapper, how], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    with fm.record() as recording:
+        training.train("plain")
+    reading = totals(tmp_path) if how == "run" else fm.Reading(**json.loads(result.stdout))
+    assert reading.matmul_flops == pytest.approx(recording.report.matmul_flops, rel=1e-3), result.stderr
+    assert (reading.steps, reading.tokens) == (training.STEPS, training.STEPS * 2 * 9)
+    assert reading.device_seconds > reading.seconds
+    assert "failed" not in result.stderr and "without weights" not in result.stderr
