@@ -6,8 +6,10 @@ venv that borrows torch and flopmeter from the one that runs this script. A fini
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -35,11 +37,25 @@ def unpack_sdist(version: str, folder: Path) -> Path:
     return folder / f"vllm-{version}"
 
 
+def environment(series: str, packages: Path) -> dict[str, str]:
+    """What keeps the server on loopback and on the CPU."""
+    variables = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "OMP_NUM_THREADS"), "1")
+    variables |= dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP"), "127.0.0.1")
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    groups = {"general": "without_amx"} | ({} if series == "0.33" else {"platform": "name"})
+    shutil.copy(HERE / "rig_platform.py", packages)
+    (plugin := packages / "rig_platform-1.dist-info").mkdir(exist_ok=True)
+    (plugin / "METADATA").write_text("Name: rig-platform\nVersion: 1\n")
+    entries = (f"[vllm.{group}_plugins]\nrig = rig_platform:{function}\n" for group, function in groups.items())
+    (plugin / "entry_points.txt").write_text("".join(entries))
+    return variables if "platform" in groups else variables | {"VLLM_TARGET_DEVICE": "cpu"}
+
+
 def build(series: str) -> Path:
     rig, requirements = RIGS / f"vllm-{series}", HERE / f"requirements-{series}.txt"
     if not requirements.exists():
         sys.exit(f"There is no {requirements.name}. Write one from that release's own, less its GPU packages.")
-    if (rig / "ready").exists():
+    if (rig / "environment.json").exists():
         return rig
     venv.create(rig, with_pip=True)
     python, packages = rig / "bin/python", next(rig.glob("lib/python*/site-packages"))
@@ -50,7 +66,7 @@ def build(series: str) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         source = unpack_sdist(f"{series}.0", Path(folder))
         subprocess.run([python, HERE / "cpu_kernels.py", source, packages / "vllm"], check=True)
-    (rig / "ready").touch()
+    (rig / "environment.json").write_text(json.dumps(environment(series, packages), indent=1))
     return rig
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -68,6 +69,8 @@ def main() -> None:
     libraries = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-ltorch_cpu", "-lc10"]
     link = ["g++", "-shared", "-fopenmp", *objects, compiled("bindings_small"), *libraries]
     subprocess.run([*link, "-o", PACKAGE / "_C_AVX2.abi3.so"], check=True)
+    for name in ("_C", "_C_AVX512"):  # vLLM loads one of the three, by the processor
+        shutil.copy(PACKAGE / "_C_AVX2.abi3.so", PACKAGE / f"{name}.abi3.so")
 
 
 if __name__ == "__main__":

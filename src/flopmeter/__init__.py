@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from flopmeter.core.reading import Reading as Reading
     from flopmeter.live.measured_run import write_run as write_run
     from flopmeter.live.meter import Meter as Meter
+    from flopmeter.live.serving import ServingMeter as ServingMeter
+    from flopmeter.results.difference import diff as diff
     from flopmeter.results.formula import Formula as Formula
     from flopmeter.results.loading import load as load
     from flopmeter.results.measurement import Measurement as Measurement
@@ -65,6 +67,8 @@ _HOMES = {
     "Meter": "live.meter",
     "Reading": "core.reading",
     "write_run": "live.measured_run",
+    "ServingMeter": "live.serving",
+    "diff": "results.difference",
 }
 __all__ = ["__version__", *_HOMES]
 

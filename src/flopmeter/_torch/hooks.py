@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
-from torch.optim.optimizer import _global_optimizer_post_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Hook = Callable[..., None]
 
 global_pre_hooks: dict[int, Hook] = modules._global_forward_pre_hooks
+before_steps: Any = _global_optimizer_pre_hooks
+after_steps: Any = _global_optimizer_post_hooks
+has_modes = torch._C._len_torch_dispatch_stack
+any_autocast = torch._C._is_any_autocast_enabled
 current_backward = torch._C._current_graph_task_id  # −1 outside a backward pass
 
 
@@ -41,12 +45,6 @@ def add_post_hook(module: nn.Module, hook_id: int, hook: Hook) -> None:
 def remove_post_hook(module: nn.Module, hook_id: int) -> None:
     for table in _post_hooks(module):
         table.pop(hook_id, None)
-
-
-def run_last_after_steps(hook_id: int) -> None:
-    """Only an optimizer's last hook may add or remove others, since torch is still looping over them."""
-    if hook_id in _global_optimizer_post_hooks:
-        _global_optimizer_post_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
 
 
 def never_compile(function: Hook) -> None:

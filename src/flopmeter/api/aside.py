@@ -131,7 +131,7 @@ class SideCounter:
 
 def optimizer_load(optimizer: torch.optim.Optimizer) -> Load | None:
     """One step on this rank's shards. None for an optimizer that is not torch's own, which might do anything."""
-    kind = type(optimizer)
+    kind: Any = type(optimizer)
     if not kind.__module__.startswith("torch.optim.") or kind is torch.optim.LBFGS:
         return None
     groups = []

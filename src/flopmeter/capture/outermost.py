@@ -6,7 +6,6 @@ inside run as they always do, compiled code never meets a hook, and a model that
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import warnings
 from collections.abc import Callable
@@ -14,12 +13,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from flopmeter._torch import hooks
 from flopmeter._torch.autograd import current_node
 
-current_backward = hooks.current_backward
+current_backward, has_modes = hooks.current_backward, hooks.has_modes
 
 
 class Listener(Protocol):
@@ -39,30 +37,29 @@ class OutermostCalls:
     def __init__(self, listener: Listener, on_fault: Callable[[Exception], None]) -> None:
         self._listener = listener
         self._on_fault = on_fault
-        self._id = self._step_hook_id = hooks.new_hook_id()
+        self._id = hooks.new_hook_id()
         self._thread: int | None = None
         self._running: nn.Module | None = None
         self._is_recompute = False
-        self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
         """In this thread."""
         self._thread = threading.get_ident()
         self.look_for_compiler()
         hooks.global_pre_hooks[self._id] = self._before
-        self._step_hook_id = self._undo.enter_context(register_optimizer_step_post_hook(self._after_step)).id
-        self._undo.push(register_optimizer_step_pre_hook(self._before_step))
+        hooks.before_steps[self._id], hooks.after_steps[self._id] = self._before_step, self._after_step
 
     def stop(self) -> None:
         self._thread = None
-        self._undo.close()
-        hooks.global_pre_hooks.pop(self._id, None)
+        for table in (hooks.global_pre_hooks, hooks.before_steps, hooks.after_steps):
+            table.pop(self._id, None)
         if self._running is not None:  # an interrupt skips the hook at a call's end
             hooks.remove_post_hook(self._running, self._id)
             self._running = None
-        for callbacks, ours in zip(hooks.compile_callbacks() or (), (self._hide, self._unhide), strict=False):
-            if ours in callbacks:
-                callbacks.remove(ours)
+        callbacks = hooks.compile_callbacks()
+        if callbacks is not None and self._hide in callbacks[0]:
+            callbacks[0].remove(self._hide)
+            callbacks[1].remove(self._unhide)
 
     def look_for_compiler(self) -> None:
         """The compiler may be imported late, and resetting it drops its callbacks."""
@@ -107,7 +104,8 @@ class OutermostCalls:
 
     def _before_step(self, *_: object) -> None:
         if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
-            hooks.run_last_after_steps(self._step_hook_id)
+            # Only the last hook may add or remove others, as a count does, since torch is still looping over them.
+            hooks.after_steps.move_to_end(self._id)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():

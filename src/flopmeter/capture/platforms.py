@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from flopmeter._torch.hooks import any_autocast
 from flopmeter.core.precision import precision_name
 from flopmeter.core.target import Target
 from flopmeter.rules.kernels import UNPUBLISHED
@@ -51,5 +52,7 @@ def enabled_kernels() -> tuple[str, ...]:
 
 
 def autocast_precision() -> str | None:
-    kind = next((kind for kind in _AUTOCASTING if torch.is_autocast_enabled(kind)), None)
-    return None if kind is None else precision_name(torch.get_autocast_dtype(kind))
+    for kind in _AUTOCASTING if any_autocast() else ("mps",):  # which that check leaves out
+        if torch.is_autocast_enabled(kind):
+            return precision_name(torch.get_autocast_dtype(kind))
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Flattened:
         self._places: dict[int, int] = {}
         self.structure = self._walk(args, 0), self._walk(kwargs, 0)
 
-    def _walk(self, value: Any, depth: int) -> Hashable:
+    def _walk(self, value: Any, depth: int) -> tuple[Any, ...]:
         kind = type(value)
         if isinstance(value, torch.Tensor):
             if id(value) in self._places:  # self-attention checks that its inputs are one tensor

@@ -86,7 +86,7 @@ def top_events(call: Callable[[], None], devices: list[torch.device]) -> list[Ev
             call()
             synchronise(devices)
         events = profiler.events() or []
-    on_host = (event for event in events if event.device_type == torch.autograd.DeviceType.CPU)
+    on_host = (event for event in events if event.device_type.name == "CPU")
     return sorted((event for event in on_host if event.cpu_parent is None), key=lambda event: event.time_range.start)
 
 

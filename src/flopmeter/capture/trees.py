@@ -17,7 +17,10 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
         yield value
     elif depth < _DEEPEST:
         for item in _items(value):
-            yield from tensors_in(item, depth + 1)
+            if isinstance(item, torch.Tensor):
+                yield item
+            else:
+                yield from tensors_in(item, depth + 1)
 
 
 def _items(value: object) -> list[object]:

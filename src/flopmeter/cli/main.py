@@ -12,12 +12,13 @@ from flopmeter.cli.devices import devices
 from flopmeter.cli.measure import measure, profile
 from flopmeter.cli.run import end_as_python_would, run
 from flopmeter.cli.runs import runs
+from flopmeter.cli.saved import diff_saved, show_saved
 from flopmeter.core.version import VERSION
 from flopmeter.live.launch import ScriptError
 
 
 class Commands(click.Group):
-    def main(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def main(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().main(*args, **kwargs)
         except ScriptError as carrier:
@@ -31,5 +32,5 @@ def main() -> None:
     """How much work a PyTorch program is, and how well the hardware does it."""
 
 
-for command in (count, measure, profile, counters, run, runs, devices):
+for command in (count, measure, profile, counters, run, runs, show_saved, diff_saved, devices):
     main.add_command(command)

@@ -19,6 +19,7 @@ from flopmeter.cli.options import (
     run_options,
     stacked,
 )
+from flopmeter.cli.presenting import check_files, file_options, write_files
 from flopmeter.cli.running import keeping_output_clean, reporting_errors, show, showing_progress
 from flopmeter.core.errors import InputError
 from flopmeter.live.measured_run import write_run
@@ -34,6 +35,7 @@ _timing_options = stacked(
     peak_option,
     click.option("--repeats", type=click.IntRange(min=1), help="How many calls to time. By default, a second's worth."),
     json_option,
+    file_options,
 )
 
 
@@ -44,12 +46,13 @@ _timing_options = stacked(
 @reporting_errors
 def measure(as_json: bool, out: str | None, labels: tuple[str, ...], **options: Any) -> None:
     """Time MODEL with random weights, and give its TFLOP/s and MFU. MODEL is as for `flopmeter count`."""
-    named = labels_from(labels)
+    named, files = labels_from(labels), _files(options)
     if named and out is None:
         raise InputError("--label names the run file. Give --out DIR too.")
     result, workload = _timed("measure", **options)
     result = _named(result, workload, options["compiles"])
     show(result.to_json() if as_json else result.table())
+    write_files(result, *files)
     if out is not None:
         write_run(result, out, labels=named)
 
@@ -62,9 +65,17 @@ def measure(as_json: bool, out: str | None, labels: tuple[str, ...], **options: 
 @reporting_errors
 def profile(as_json: bool, by: str | None, top: int, depth: int | None, **options: Any) -> None:
     """Time each of MODEL's ops, and list where the most time is lost against the roofline."""
+    files = _files(options)
     result, workload = _timed("profile", **options)
     result = replace(result, measurement=_named(result.measurement, workload, options["compiles"]))
     show(result.to_json() if as_json else result.table(by, top, depth))
+    write_files(result, *files)
+
+
+def _files(options: dict[str, Any]) -> tuple[str | None, str | None]:
+    files = options.pop("html"), options.pop("roofline")
+    check_files(*files)
+    return files
 
 
 def _timed(

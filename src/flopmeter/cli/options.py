@@ -87,6 +87,9 @@ def format_from(form: str | None, as_json: bool) -> str:
     return "json" if as_json else form or "text"
 
 
+html_option = click.option("--html", metavar="FILE", help="Also write a page that works offline.")
+
+
 def labels_from(pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if not pair.partition("=")[0].strip() or "=" not in pair:

@@ -7,12 +7,12 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
 
-from flopmeter.core.errors import FlopmeterError, UnknownOpError, summarise
+from flopmeter.core.errors import BudgetError, FlopmeterError, UnknownOpError, summarise
 from flopmeter.core.progress import listening
 from flopmeter.render.columns import printable
 
@@ -34,7 +34,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
                 traceback.print_exc()
             is_ours = isinstance(error, FlopmeterError)
             click.echo(f"Error: {error if is_ours else summarise(error) + ' (--traceback shows where)'}", err=True)
-            sys.exit(CHECK_FAILED if isinstance(error, UnknownOpError) else BAD_INPUT)
+            sys.exit(CHECK_FAILED if isinstance(error, (UnknownOpError, BudgetError)) else BAD_INPUT)
 
     return wrapper
 
@@ -71,6 +71,24 @@ def showing_progress() -> Iterator[None]:
         yield
 
 
+def with_progress(names: Sequence[str]) -> Iterator[str]:
+    """For more than one. On standard error: a bar in a terminal, and elsewhere a line for each."""
+    if len(names) < 2 or not sys.stderr.isatty():
+        for place, name in enumerate(names, 1):
+            if len(names) > 1:
+                click.echo(f"[{place}/{len(names)}] {printable(name)}", err=True)
+            yield name
+        return
+    from rich import console, progress
+
+    parts = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}", markup=False)
+    with progress.Progress(*parts, console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=len(names))
+        for place, name in enumerate(names):
+            bar.update(task, completed=place, description=printable(name), refresh=True)
+            yield name
+
+
 def warn(text: str) -> None:
     click.echo(f"Warning: {printable(text)}", err=True)
 
@@ -81,5 +99,5 @@ def show(text: str) -> None:
     try:
         text.encode(encoding)
     except UnicodeEncodeError:
-        text = text.translate(str.maketrans("×─│├└…−·µ", "x-|+`~-*u")).encode(encoding, "replace").decode(encoding)
+        text = text.translate(str.maketrans("×─│├└…−·µ≥", "x-|+`~-*u>")).encode(encoding, "replace").decode(encoding)
     click.echo(text.rstrip("\n"))

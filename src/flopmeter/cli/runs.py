@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import click
 
-from flopmeter.cli.options import format_from, format_options, listed
+from flopmeter.cli.options import format_from, format_options, html_option, listed
 from flopmeter.cli.running import reporting_errors, show, warn
 from flopmeter.core.errors import InputError
+from flopmeter.core.files import write_atomically
 from flopmeter.render import fleet as render
 from flopmeter.render.grid import GRID_FORMATS, as_csv
+from flopmeter.render.html import fleet_page
 
 _MOST_SHOWN = 20
 
@@ -25,9 +27,16 @@ _MOST_SHOWN = 20
 @click.option("--since", metavar="DATE", help="Like 2026-01-31 or 2026-01-31T14:00, in UTC, or 7d for a week ago.")
 @click.option("--until", metavar="DATE", help="A date includes that day.")
 @format_options
+@html_option
 @reporting_errors
 def runs(
-    paths: tuple[str, ...], by: str, since: str | None, until: str | None, as_json: bool, form: str | None
+    paths: tuple[str, ...],
+    by: str,
+    since: str | None,
+    until: str | None,
+    as_json: bool,
+    form: str | None,
+    html: str | None,
 ) -> None:
     """Add up the run files in DIR and below it: MFU, throughput, FLOPs and device-hours."""
     from flopmeter.live.rollup import moment_from, roll_up
@@ -36,7 +45,9 @@ def runs(
     if not labels:
         raise InputError("--by needs a label, such as model,device.")
     span = moment_from(since, "--since"), moment_from(until, "--until", is_end=True)
-    fleet = roll_up(paths, labels, *span)
+    fleet = roll_up(paths, labels, *span, with_timeline=html is not None)
+    if html is not None:
+        write_atomically(html, fleet_page(fleet))
     for problem in fleet.problems[:_MOST_SHOWN]:
         warn(problem)
     if len(fleet.problems) > _MOST_SHOWN:

@@ -29,6 +29,10 @@ class UnknownOpError(FlopmeterError, RuntimeError):
     """A strict count met an op that has no rule."""
 
 
+class BudgetError(FlopmeterError):
+    """A count is over a limit that the command was given."""
+
+
 class FormulaError(FlopmeterError, ValueError):
     """A formula cannot be derived, or does not hold at the sizes asked for."""
 

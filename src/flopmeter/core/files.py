@@ -66,18 +66,31 @@ def read_json(path: FilePath) -> dict[str, Any]:
     return content
 
 
-def write_atomically(path: FilePath, text: str) -> None:
+def check_writable(path: FilePath) -> None:
+    if Path(path).is_dir() or not Path(path).resolve().parent.is_dir():
+        cause = "it is a folder" if Path(path).is_dir() else "its folder does not exist"
+        raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
+
+
+def write_atomically(path: FilePath, content: str | bytes) -> None:
     """A failed write leaves any earlier file whole."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file() and not target.is_dir():  # a pipe or a device
-        target.write_text(text, encoding="utf-8")
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if Path(path).exists() and not Path(path).is_file() and not Path(path).is_dir():  # a pipe or a device
+        Path(path).write_bytes(data)
         return
+    target = Path(path).resolve()
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(data)
         os.replace(temporary, target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def written(text: str, path: FilePath | None) -> str:
+    if path is not None:
+        write_atomically(path, text)
+    return text

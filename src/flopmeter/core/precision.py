@@ -42,3 +42,7 @@ def is_floating(precision: str) -> bool:
 
 def is_complex(precision: str) -> bool:
     return precision.startswith("complex")
+
+
+def element_bytes(precision: str) -> int:
+    return max(int("".join(filter(str.isdigit, precision)) or 8) // 8, 1)

@@ -34,6 +34,7 @@ class Reading:
     hardware_seconds_at_peak: float = 0.0
     streamed_seconds: float = 0.0  # those for which a bandwidth was known
     seconds_at_bandwidth: float = 0.0
+    idle_seconds: float = 0.0  # the device seconds in which a server had no request
     masked_tokens: int = 0  # those that came with a mask
     padding_tokens: int = 0
     estimated_steps: int = 0
@@ -72,6 +73,10 @@ class Reading:
         return _ratio(self.timed_samples, self.seconds) if self.samples else None
 
     @property
+    def idle_share(self) -> float | None:
+        return _ratio(self.idle_seconds, self.device_seconds) if self.idle_seconds else None
+
+    @property
     def padding_share(self) -> float | None:
         return _ratio(self.padding_tokens, self.masked_tokens)
 
@@ -84,6 +89,10 @@ class Reading:
         gaps: dict[str, Any] = {name: getattr(self, name) - getattr(earlier, name) for name in SUMS}
         parts = {name: amount - earlier.parts.get(name, 0) for name, amount in self.parts.items()}
         return Reading(**gaps, parts=parts, notes=tuple(note for note in self.notes if note not in earlier.notes))
+
+    def without_steps(self) -> Reading:
+        none: dict[str, Any] = dict.fromkeys(STEP_COUNTS, 0)
+        return replace(self, **none)
 
     def rates(self) -> dict[str, float]:
         """Those that exist, by name, for a logger."""
@@ -109,6 +118,11 @@ class Reading:
         if speed := self.tokens_per_second or self.samples_per_second:
             rates.append(f"{format_rate(speed)} {'tokens' if self.tokens else 'samples'}/s")
         rates += [f"{format_share(self.padding_share)} padding"] if self.padding_share else []
+        if "decode_flops" in self.parts and self.flops:
+            rates.append(f"{format_share(self.parts['decode_flops'] / self.flops)} decode")
+        rates += (
+            [f"{format_share(self.idle_share)} idle"] if (self.idle_share or 0) >= 0.001 and self.idle_share else []
+        )
         return ", ".join(rates)
 
 
@@ -123,6 +137,7 @@ RATES = (
     "tokens_per_second",
     "samples_per_second",
     "padding_share",
+    "idle_share",
 )
 
 

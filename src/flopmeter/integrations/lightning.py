@@ -73,7 +73,7 @@ class MeterCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
         self._logged.end()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._restored or self.meter.state_dict()  # type: ignore[no-any-return]
+        return self._restored or self.meter.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = state

@@ -18,7 +18,7 @@ class Logged:
     def __init__(self, all_ranks: bool, options: dict[str, Any]) -> None:
         self._all_ranks, self._options = all_ranks, options
         # Made only to refuse bad options now. The port is opened by each rank, when training begins.
-        self.meter = Meter(**options | {"prometheus": False})
+        self.meter = Meter(**{name: value for name, value in options.items() if name != "prometheus"})
         self.meter.close()
         self.is_in_step = False
         self._before = Reading()

@@ -22,6 +22,7 @@ from flopmeter.live.faults import Notes
 from flopmeter.live.sources import pass_on
 
 _IS_TRAINABLE = operator.attrgetter("requires_grad")
+_TOKEN_TYPES = (torch.int64, torch.int32)
 _MOST_KEPT = 64
 _MOST_SIZES = 4096
 _FREE_COUNTS = 64
@@ -152,11 +153,11 @@ def amounts_of(tensors: list[torch.Tensor], kwargs: dict[str, object]) -> tuple[
     """A call's elements, tokens and samples. Tokens are `input_ids`, or a first input of integers."""
     if not tensors:
         return 1, 0, 0
-    ids = kwargs.get("input_ids")
-    first = ids if isinstance(ids, torch.Tensor) else tensors[0]
-    is_text = first.dtype in (torch.int64, torch.int32) and first.ndim == 2
-    elements = max([1, *(int(tensor.numel()) for tensor in tensors)])
-    return elements, first.numel() * is_text, int(first.size(0)) if first.ndim else 1
+    first = kwargs.get("input_ids")
+    first = first if isinstance(first, torch.Tensor) else tensors[0]
+    rows = first.ndim
+    tokens = first.numel() if rows == 2 and first.dtype in _TOKEN_TYPES else 0
+    return int(max(map(torch.numel, tensors))) or 1, tokens, int(first.size(0)) if rows else 1
 
 
 def _make_room(cache: dict, most: int) -> None:  # type: ignore[type-arg]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Protocol, TypedDict
+from typing import Any, Protocol
 
+from flopmeter.core.device import Device
 from flopmeter.core.errors import InputError
 from flopmeter.core.files import FilePath
 from flopmeter.core.reading import Reading
@@ -26,26 +26,19 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Reporting(TypedDict, total=False):
-    name: str | None
-    labels: Mapping[str, object] | None
-    log: bool | Callable[[str], object]
-    out: FilePath | None
-    prometheus: bool | int
-    prometheus_host: str
-
-
 class Pace:
     """A window ends after `steps` steps if those are given, and otherwise after `seconds`."""
 
     def __init__(self, steps: int | None = None, seconds: float = 10.0) -> None:
         if steps is not None and (type(steps) is not int or steps < 1):
             raise InputError(f"window is a number of steps, at least 1, not {steps!r}.")
-        if not isinstance(seconds, numbers.Real) or not seconds > 0:
+        if not isinstance(seconds, (int, float)) or not seconds > 0:
             raise InputError(f"window_seconds is a positive number, not {seconds!r}.")
-        self._steps, self._longest = steps or math.inf, math.inf if steps else float(seconds)
-        self._steps_left = self._steps
-        self._seconds = self._seconds_left = math.inf if steps else min(_FIRST_SECONDS, self._longest)
+        self._steps: float = steps or math.inf
+        self._longest: float = math.inf if steps else float(seconds)
+        self._seconds: float = math.inf if steps else min(_FIRST_SECONDS, self._longest)
+        self._steps_left: float = self._steps
+        self._seconds_left: float = self._seconds
 
     def is_due(self, steps: int, seconds: float) -> bool:
         self._steps_left -= steps
@@ -79,12 +72,18 @@ class Outlets:
             port = None if prometheus is True else prometheus
             self.sinks.append(PrometheusCounters(port, prometheus_host, self.notes))
 
-    def send(self, model: str, device: str, precision: str, window: Reading, total: Reading) -> None:
-        named = replace(self.identity, model=self.identity.model or model, device=device, precision=precision)
+    def name_as(self, **names: Any) -> None:
+        self.identity = replace(self.identity, **names)
+
+    def named(self, model: str, device: Device | None, precision: str) -> Identity:
+        model, name = self.identity.model or model, "" if device is None else device.name
+        return this_process(replace(self.identity, model=model, device=name, precision=precision))
+
+    def send(self, identity: Identity, window: Reading, total: Reading) -> None:
         self.has_sent = True
         for sink in self.sinks:
             with self.notes.catching():
-                sink.send(this_process(named), window, total)
+                sink.send(identity, window, total)
 
     def close(self) -> None:
         sinks, self.sinks = self.sinks, []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from flopmeter.api.devices import device_from
-from flopmeter.api.peaks import local_device
+from flopmeter.api.peaks import BANDWIDTH, local_device
 from flopmeter.capture.clock import synchronise
 from flopmeter.capture.hardware import device_in_use, usable_device
 from flopmeter.core.device import Device
@@ -27,7 +27,10 @@ class Peaks:
         device: str | torch.device | None,
         notes: Notes,
         seen: Callable[[], Sequence[torch.device]] = tuple,
+        count: int = 0,
+        with_bandwidth: bool = False,
     ) -> None:
+        self._count, self._with_bandwidth = count, with_bandwidth
         self.device: Device | None = None if peak is None else device_from(peak)
         self._is_given = peak is not None
         self._named = () if device is None else (usable_device(device),)
@@ -38,6 +41,10 @@ class Peaks:
     def places(self) -> Sequence[torch.device]:
         return self._named or self._seen() or (device_in_use(),)
 
+    @property
+    def count(self) -> int:
+        return self._count or len(self.places)
+
     def wait(self) -> None:
         places = self.places
         if not (places[0].type == "cuda" and torch.cuda.is_current_stream_capturing()):  # which forbids waiting
@@ -46,12 +53,12 @@ class Peaks:
     def reading(self, whole: Load, timed: Load, seconds: float) -> Reading:
         """`timed` is the part of the work that took these seconds."""
         places = self.places
-        wanted = {(places[0], precision) for precision in timed.products}
+        wanted = {(places[0], precision) for precision in (*timed.products, *[BANDWIDTH] * self._with_bandwidth)}
         if not self._is_given and (self.device is None or not wanted <= self._sought):
             self._sought = {pair for pair in self._sought if pair[0] == places[0]} | wanted
             self.device = local_device(places[0], [precision for _, precision in self._sought])
         assert self.device is not None
-        reading = rated(whole, timed, seconds, self.device, len(places))
+        reading = rated(whole, timed, seconds, self.device, self.count)
         explain(self.device, timed, reading, self._notes)
         return reading
 

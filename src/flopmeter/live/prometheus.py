@@ -24,6 +24,7 @@ COUNTERS = (
     ("seconds_at_peak", "seconds_at_peak", "The products' time at the device's peak. Over device seconds, MFU."),
     ("hardware_seconds_at_peak", "hardware_seconds_at_peak", "The same for all executed products, which gives HFU."),
     ("bandwidth_device_seconds", "streamed_seconds", "Timed seconds times devices, while a bandwidth was known."),
+    ("idle_device_seconds", "idle_seconds", "Seconds times devices in which a server had no request."),
     ("seconds_at_bandwidth", "seconds_at_bandwidth", "The bytes' time at the device's bandwidth."),
 )
 Labels = dict[str, str]

@@ -59,7 +59,7 @@ class RealSteps:
         self._notes = notes
         self._counted: dict[Step, Load] = {}
         self._extra: dict[object, Load] = {}  # by kind: arithmetic outside the model, where it has no products
-        self._distrusted: set[object] = set()
+        self.distrusted: set[object] = set()
         self._waiting: set[Step] = set()
         self._wants_check = False
         self._counts_left = _MOST_COUNTED
@@ -78,7 +78,7 @@ class RealSteps:
         """Decides whether steps like this one need a real count."""
         if step in self._counted or len(self._waiting) >= _MOST_WAITING or not self._counts_left:
             return
-        if side is None or step.kind in self._distrusted:
+        if side is None or step.kind in self.distrusted:
             self._waiting.add(step)
             self._explain(step)
 
@@ -125,7 +125,7 @@ class RealSteps:
         if side is not None:
             share = side.matmul.dense / real.matmul.dense if real.matmul.dense else math.inf
             self._notes.warn(f"The model's own calls are {share:.1%} of a step's products. {_UNTIMED}", "real")
-            self._distrusted.add(step.kind)
+            self.distrusted.add(step.kind)
         else:
             self._explain(step)
         self._counted[step] = real
@@ -134,7 +134,7 @@ class RealSteps:
     def load(self, step: Step, side: Load | None) -> Load | None:
         if step in self._counted:
             return self._counted[step]
-        if side is not None and step.kind not in self._distrusted:
+        if side is not None and step.kind not in self.distrusted:
             return side + self._extra.get(step.kind, Load())
         alike = [other for other in self._counted if other.kind == step.kind]
         if not alike:

@@ -13,7 +13,7 @@ from typing import Any
 from flopmeter.core.errors import InputError, unknown_name
 from flopmeter.core.files import FilePath
 from flopmeter.core.fleet import Fleet, Group, Moment
-from flopmeter.core.reading import STEP_COUNTS, Reading, side_by_side
+from flopmeter.core.reading import Reading, side_by_side
 from flopmeter.live.identity import BUILT_IN_LABELS, CALL_STEPS, Identity
 from flopmeter.live.run_reader import run_files, stretches, summed
 
@@ -70,7 +70,7 @@ def roll_up(
         files += identity is not None
         for own, key, reading, windows in parts:
             if identity is not None and own.step == CALL_STEPS != identity.step:  # an optimizer came later
-                reading = replace(reading, **dict.fromkeys(STEP_COUNTS, 0))  # type: ignore[arg-type]
+                reading = reading.without_steps()
             for sums in (groups[key], total):
                 sums.add(path, own.rank, reading, windows)
     if not files:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ class FoundSteps(WatchedSource):
         self._models_before: frozenset[object] = frozenset()
         self._rounds = self._calls = 0
         self._turn_began = 0.0
-        self._mark(step=CALL_STEPS, workload="inference")
+        self._windows.outlets.name_as(step=CALL_STEPS, workload="inference")
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> None:
         stopwatch = self._windows.stopwatch
@@ -62,7 +61,7 @@ class FoundSteps(WatchedSource):
         is_first = not self._rounds
         if is_first:
             self._windows.forget_steps()
-            self._mark(step="optimizer", workload="training")
+            self._windows.outlets.name_as(step="optimizer", workload="training")
         is_timed, step = not self.is_recording, self.take_step({})
         models = step.kind[0]
         is_new_job = optimizer not in self._known and self._rounds > 1 and models.isdisjoint(self._models_before)
@@ -92,6 +91,3 @@ class FoundSteps(WatchedSource):
             is_timed = not self.is_recording
             self._turn_began = self._windows.stopwatch.now()
             self._windows.add(self.take_step({}), is_timed, steps=int(not self._rounds))
-
-    def _mark(self, **names: Any) -> None:
-        self._windows.outlets.identity = replace(self._windows.outlets.identity, **names)

@@ -126,13 +126,15 @@ class WatchedSource(Source):
         # A count runs compiled code eagerly, and so shows calls that the steps around it hide.
         self._was_hidden = (recorder is not None and self._was_hidden) or self._is_hidden(passes, optimizers)
         step = Step(() if self._was_hidden else tuple(passes), optimizers, tuple(sizes.items()), self._was_hidden)
-        if step not in self._side_loads:
+        side = self._side_loads.get(step)
+        if side is None and step not in self._side_loads:
             if len(self._side_loads) >= _MOST_STEPS:
                 self._side_loads.clear()
-            self._side_loads[step] = self._side_load(step)
+            side = self._side_loads[step] = self._side_load(step)
         if recorder is not None:
-            self.real.learn(recorder, step, self._side_loads[step])
-        self.real.note_step(step, self._side_loads[step])
+            self.real.learn(recorder, step, side)
+        if side is None or self.real.distrusted:
+            self.real.note_step(step, side)
         return step
 
     def load(self, key: Step) -> Load | None:

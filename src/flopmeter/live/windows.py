@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from flopmeter.core.reading import STEP_COUNTS, Reading
+from flopmeter.core.reading import Reading
 from flopmeter.devices.given import Peak
 from flopmeter.live.faults import Notes
 from flopmeter.live.ledger import Ledger
@@ -80,8 +80,8 @@ class Windows:
         self._pace.restart()
         if window.steps or window.flops:
             with self.stopwatch.stopped_after_catching_up():
-                device = "" if self.peaks.device is None else self.peaks.device.name
-                self.outlets.send(self.source.model, device, self._ledger.precision, window, total)
+                identity = self.outlets.named(self.source.model, self.peaks.device, self._ledger.precision)
+                self.outlets.send(identity, window, total)
 
     def carry_on_from(self, total: Reading) -> None:
         """Sinks are not given this work again."""
@@ -92,7 +92,7 @@ class Windows:
         """What were taken for steps so far were only parts of one."""
         for tally in self._ledger.tallies.values():
             tally.steps = tally.timed_steps = 0
-        self._total, self._sent = (replace(sums, **dict.fromkeys(STEP_COUNTS, 0)) for sums in (self._total, self._sent))
+        self._total, self._sent = self._total.without_steps(), self._sent.without_steps()
 
     def close(self) -> None:
         atexit.unregister(self.close)

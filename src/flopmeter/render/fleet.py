@@ -47,6 +47,14 @@ def _cells(group: Group, has_throughput: bool = True) -> list[str]:
     ]
 
 
+def amounts(group: Group) -> list[float]:
+    """The numbers behind a row's cells."""
+    figures = group.figures()
+    throughput = figures["tokens_per_device_second"] or figures["samples_per_device_second"]
+    rates = figures["mfu"], figures["tflops_per_device"], throughput
+    return [group.runs, figures["steps"], *(rate or 0 for rate in rates), figures["flops"], figures["device_hours"]]
+
+
 def records(fleet: Fleet) -> list[dict[str, Any]]:
     """A label with a figure's name gets a prefix."""
     figures = fleet.total.figures()

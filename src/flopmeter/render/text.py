@@ -17,10 +17,8 @@ Figure = tuple[str, str, str]
 
 
 def report(tables: Tables, depth: int | None, by: str) -> str:
-    breakdown = module_tree(tables, depth) if by == "module" else _grouped(tables, by)
-    return sections(
-        heading(tables), figure_lines(_figures(tables)), breakdown, accounting(tables) + notes(tables.notes)
-    )
+    breakdown = module_tree(tables, depth) if by == "module" else columns(*grouped_cells(tables, by))
+    return sections(heading(tables), figure_lines(figures(tables)), breakdown, accounting(tables) + notes(tables.notes))
 
 
 def sections(*parts: list[str]) -> str:
@@ -32,24 +30,30 @@ def as_html(text: str) -> str:
 
 
 def heading(tables: Tables) -> list[str]:
+    model, selection = tables.provenance.model or "Program", tables.provenance.selection
+    lines = wrapped(f"{model}: {'; '.join(facts(tables)[: -1 if selection else None])}".rstrip(": "), rest="  ")
+    return lines + (wrapped(f"Only {selection}") if selection else [])
+
+
+def facts(tables: Tables) -> list[str]:
     source = tables.provenance
     work: Counter[str] = Counter()
     for row in tables.rows:
         work[row.precision] += row.cost.flops
     main = [name for name, flops in work.most_common() if flops * 100 > sum(work.values())]
     device = "no weights (meta device)" if source.device == "meta" else source.device
-    facts = [
+    found = [
         source.mode,
         f"input {', '.join(source.inputs)}" if source.inputs else "",
         " and ".join(main),
         device,
         f"kernels of {source.target}" if source.target else "",
+        f"only {source.selection}" if source.selection else "",
     ]
-    lines = wrapped(f"{source.model or 'Program'}: {'; '.join(filter(None, facts))}".rstrip(": "), rest="  ")
-    return lines + (wrapped(f"Only {source.selection}") if source.selection else [])
+    return list(filter(None, found))
 
 
-def _figures(tables: Tables) -> list[Figure]:
+def figures(tables: Tables) -> list[Figure]:
     totals = tables.totals()
     bound = "at least " if tables.unknown() else ""
     figures = [
@@ -149,7 +153,7 @@ def figure_lines(figures: list[Figure]) -> list[str]:
     ]
 
 
-def _grouped(tables: Tables, label: str) -> list[str]:
+def grouped_cells(tables: Tables, label: str) -> tuple[list[str], list[list[str]]]:
     groups: dict[str, list[Row]] = {}
     for row in tables.rows:
         groups.setdefault(getattr(row, label), []).append(row)
@@ -165,7 +169,7 @@ def _grouped(tables: Tables, label: str) -> list[str]:
         ]
         for name, cost in sorted(costs.items(), key=lambda item: (-item[1].flops, -item[1].bytes))
     ]
-    return columns([label.capitalize(), "Calls", "FLOPs", "Hardware", "Other ops", "Bytes", "Share"], lines)
+    return [label.capitalize(), "Calls", "FLOPs", "Hardware", "Other ops", "Bytes", "Share"], lines
 
 
 def accounting(tables: Tables) -> list[str]:

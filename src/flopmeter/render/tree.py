@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from flopmeter.core.rows import Shape, parent_of
+from flopmeter.core.rows import Shape, child_of, parent_of
 from flopmeter.core.tables import Tables
 from flopmeter.core.units import format_amount, format_count, format_shape
 from flopmeter.render.columns import columns
@@ -129,6 +129,14 @@ def _fitting_lines(root: Branch) -> tuple[list[tuple[str, Branch, int]], int]:
 
 
 def module_tree(tables: Tables, depth: int | None) -> list[str]:
+    header, rows, legend = module_cells(tables, depth)
+    return [*columns(header, rows, texts=3), *legend]
+
+
+def module_cells(
+    tables: Tables, depth: int | None, draws_lines: bool = True
+) -> tuple[list[str], list[list[str]], list[str]]:
+    """The header, the rows and the legend. Without drawn lines, a row has its module's whole name."""
     root = _grow(tables)
     lines, depth = _fitting_lines(root) if depth is None else (list(_lines(root, depth)), depth)
     phases = ["forward", *(phase for phase in ("backward", "optimizer") if root.flops[phase])]
@@ -136,6 +144,9 @@ def module_tree(tables: Tables, depth: int | None) -> list[str]:
 
     def cells(label: str, branch: Branch, times: int) -> list[str]:
         params = sum(branch.parameters.values())
+        if not draws_lines and branch is not root:
+            own = label.lstrip("│├└ ").rpartition(".")[2]
+            label = child_of(parent_of(branch.name), own)
         return [
             label,
             branch.type if branch is not root else "",
@@ -146,17 +157,10 @@ def module_tree(tables: Tables, depth: int | None) -> list[str]:
         ]
 
     header = ["Module", "Type", "Output", "Params", *(phase.capitalize() for phase in phases), "Share"]
-    table = columns(header, [cells(root.type or "(all)", root, 1), *(cells(*line) for line in lines)], texts=3)
+    rows = [cells(root.type or "(all)", root, 1), *(cells(*line) for line in lines)]
     legend = "Work is in FLOPs, children included."
     if any(times > 1 for _, _, times in lines):
         legend += " A ×N line shows one of the N, and the share of all N."
     is_cut = len(list(_lines(root, depth + 1))) > len(lines)
-    return [
-        *table,
-        legend,
-        *(
-            [f"Shown to depth {depth}. For more: --depth {depth + 1}, or report.table(depth={depth + 1})."]
-            if is_cut
-            else []
-        ),
-    ]
+    more = f"Shown to depth {depth}. For more: --depth {depth + 1}, or report.table(depth={depth + 1})."
+    return header, rows, [legend, *[more] * is_cut]

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from flopmeter.core.bound import Bound, bound_on
+from flopmeter.core.chart import RooflineChart, roofline_chart
 from flopmeter.core.device import Device
+from flopmeter.core.rows import Row
 from flopmeter.core.tables import Tables
 from flopmeter.devices.catalogue import device as listed_device
 from flopmeter.render import devices, text
@@ -38,6 +40,12 @@ class Bounds:
         return [
             {"device": bound.device.name} | {name: getattr(bound, name) for name in figures} for bound in self.bounds
         ]
+
+    def charts(self) -> list[RooflineChart]:
+        by_op: dict[str, list[Row]] = {}
+        for row in self.tables.rows:
+            by_op.setdefault(row.op, []).append(row)
+        return [roofline_chart(bound.device, ((*item, None) for item in by_op.items())) for bound in self.bounds]
 
     def __repr__(self) -> str:
         return "\n".join(devices.bounds(self.tables, self.bounds))

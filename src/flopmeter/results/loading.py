@@ -24,6 +24,10 @@ def _measurement(content: dict[str, Any]) -> Measurement | Profile:
 
 _READERS: dict[str, tuple[int, Callable[[dict[str, Any]], Any]]] = {
     report_file.FORMAT: (report_file.VERSION, lambda content: Report(report_file.decode_report(content))),
+    report_file.SEVERAL_FORMAT: (
+        report_file.VERSION,
+        lambda content: [*map(Report, report_file.decode_reports(content))],
+    ),
     measurement_file.FORMAT: (measurement_file.VERSION, _measurement),
     counters.FORMAT: (counters.VERSION, counters.Counters.decode),
     formula_file.FORMAT: (

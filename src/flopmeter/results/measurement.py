@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from flopmeter.core.chart import RooflineChart, roofline_chart
 from flopmeter.core.device import Device
-from flopmeter.core.files import FilePath, write_atomically
-from flopmeter.core.timings import Rates, rates_of
+from flopmeter.core.errors import InputError
+from flopmeter.core.files import FilePath, write_atomically, written
+from flopmeter.core.timings import Rates, TimedOp, rates_of
 from flopmeter.core.utilisation import causes_of_excess, lacking_peaks, products_by_precision
 from flopmeter.render import rates, text
+from flopmeter.render.html import report_page
+from flopmeter.render.plot import roofline_figure
 from flopmeter.results.measurement_file import SavedTiming, encode_measurement
 from flopmeter.results.report import Report
 
@@ -98,8 +105,31 @@ class Measurement:
         write_atomically(path, self.to_json())
 
     def table(self, middle: list[str] | None = None) -> str:
-        figures = rates.figures(self.report.tables, self.rates, self.device, self.device_count, len(self.times))
-        return rates.page(self.report.tables, figures, middle or [], self.notes)
+        return rates.page(self.report.tables, self._figures(), middle or [], self.notes)
+
+    def to_html(self, path: FilePath | None = None, ops: Sequence[TimedOp] = ()) -> str:
+        """One page that works offline. It is returned, and written if there is a path."""
+        charts = []
+        with contextlib.suppress(InputError):  # a peak given as a number comes with no bandwidth
+            charts.append(self._chart(ops))
+        return written(report_page(self.report.tables, charts, self._figures(), self.notes, ops), path)
+
+    def plot_roofline(self, path: FilePath | None = None, ops: Sequence[TimedOp] = ()) -> Any:
+        """A matplotlib figure. The path ends in .svg, .png or .pdf."""
+        return roofline_figure(self._chart(ops), path)
+
+    def _figures(self) -> list[text.Figure]:
+        return rates.figures(self.report.tables, self.rates, self.device, self.device_count, len(self.times))
+
+    def _chart(self, ops: Sequence[TimedOp]) -> RooflineChart:
+        by_op: dict[str, list[TimedOp]] = {}
+        for op in ops:
+            by_op.setdefault(op.op, []).append(op)
+        parts = [
+            (name, [row for op in alike for row in op.rows], sum(op.seconds for op in alike))
+            for name, alike in by_op.items()
+        ]
+        return roofline_chart(self.device, parts or [("one call", self.report.rows, self.seconds * self.device_count)])
 
     def __repr__(self) -> str:
         return self.table()

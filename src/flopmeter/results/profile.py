@@ -75,6 +75,21 @@ class Profile:
         tables = {label: self._grouped(lambda op: (names[label](op), op.phase)) for label in labels}  # noqa: B023
         return self.measurement.table(losses.tables(tables, top, self.op_seconds, self.measurement.seconds))
 
+    def records(self, by: str = "module") -> list[dict[str, Any]]:
+        """Plain dictionaries for `pandas.DataFrame`, with the largest loss first."""
+        figures = ("seconds", "flops", "bytes", "tflops", "intensity", "bound", "lost_seconds")
+        return [
+            {by: name} | {figure: getattr(share, figure) for figure in figures} for name, share in self.by(by).items()
+        ]
+
+    def to_html(self, path: FilePath | None = None) -> str:
+        """One page that works offline, with time by module and by op."""
+        return self.measurement.to_html(path, self.ops)
+
+    def plot_roofline(self, path: FilePath | None = None) -> Any:
+        """A matplotlib figure of each op's measured rate. The path ends in .svg, .png or .pdf."""
+        return self.measurement.plot_roofline(path, self.ops)
+
     def to_json(self) -> str:
         return encode_measurement(self.report.tables, self.measurement.rates, self.measurement.timing(), self.ops)
 

@@ -8,15 +8,20 @@ from functools import cached_property
 from typing import Any
 
 from flopmeter.core.device import Device
-from flopmeter.core.errors import UnknownOpError, unknown_name
-from flopmeter.core.files import FilePath, write_atomically
+from flopmeter.core.errors import InputError, UnknownOpError, unknown_name
+from flopmeter.core.files import FilePath, write_atomically, written
 from flopmeter.core.precision import PRECISIONS, precision_name
 from flopmeter.core.rows import KINDS, PHASES, STATUSES, Row, is_within
 from flopmeter.core.tables import Module, Parameter, Provenance, Tables, Totals
 from flopmeter.render import text
+from flopmeter.render.grid import as_csv, as_latex, as_markdown
+from flopmeter.render.html import report_page
+from flopmeter.render.plot import roofline_figure
+from flopmeter.results import exports
 from flopmeter.results.bounds import Bounds
 from flopmeter.results.report_file import encode_report
 
+Devices = str | Device | Iterable[str | Device] | None
 Labels = str | Iterable[str] | None
 
 GROUPINGS = ("module", "op", "phase", "kind", "precision", "status")
@@ -205,6 +210,36 @@ class Report:
     def on(self, *devices: str | Device) -> Bounds:
         """The roofline's least time on each of these devices, and whether the weights and cache fit there."""
         return Bounds.of(self.tables, devices)
+
+    def records(self, by: str | None = None, depth: int | None = None) -> list[dict[str, Any]]:
+        """Plain dictionaries for `pandas.DataFrame`: one for each row, or for each value of a label. They add up.
+
+        `depth` adds the modules below it to their ancestor.
+        """
+        if by is None:
+            return exports.row_records(self.tables)
+        report = self if depth is None else Report(exports.cut_at(self.tables, depth))
+        return exports.group_records(by, {name: part.tables for name, part in report.by(by).items()})
+
+    def to_csv(self, path: FilePath | None = None, *, by: str | None = "module", depth: int | None = None) -> str:
+        """`records`, with exact numbers. Like the other formats, it is returned, and written if there is a path."""
+        return written(as_csv(self.records(by, depth)), path)
+
+    def to_markdown(self, path: FilePath | None = None, *, by: str = "module", depth: int | None = None) -> str:
+        return written(as_markdown(exports.grid_of(self.tables, _checked("grouping", by, GROUPINGS), depth)), path)
+
+    def to_latex(self, path: FilePath | None = None, *, by: str = "module", depth: int | None = None) -> str:
+        return written(as_latex(exports.grid_of(self.tables, _checked("grouping", by, GROUPINGS), depth)), path)
+
+    def to_html(self, path: FilePath | None = None, *, on: Devices = None) -> str:
+        """One page that works offline, with a roofline for each device in `on`."""
+        return written(report_page(self.tables, self.on(*_listed(on)).charts()), path)
+
+    def plot_roofline(self, path: FilePath | None = None, *, on: Devices) -> Any:
+        """A matplotlib figure of each op's place under a device's roofline. The path ends in .svg, .png or .pdf."""
+        if len(_listed(on)) != 1:
+            raise InputError('A roofline plot is of one device, such as on="h100".')
+        return roofline_figure(self.on(*_listed(on)).charts()[0], path)
 
     def to_json(self) -> str:
         return encode_report(self.tables)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +13,7 @@ from flopmeter.core.rows import Kind, Phase, Row, Shape, Status
 from flopmeter.core.tables import MissingRule, Module, Parameter, Provenance, Tables
 
 FORMAT = "flopmeter-report"
+SEVERAL_FORMAT = "flopmeter-reports"
 VERSION = 1
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -112,6 +114,15 @@ def as_json(content: dict[str, Any]) -> str:
 
 def encode_report(tables: Tables, **further: Any) -> str:
     return as_json({"format": FORMAT, "version": VERSION} | report_content(tables) | further)
+
+
+def encode_reports(counts: Sequence[Tables]) -> str:
+    return as_json({"format": SEVERAL_FORMAT, "version": VERSION, "reports": list(map(report_content, counts))})
+
+
+def decode_reports(content: dict[str, Any]) -> list[Tables]:
+    listed = msgspec.convert(content.get("reports"), Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)])
+    return [decode_report(report) for report in listed]
 
 
 def report_content(tables: Tables) -> dict[str, Any]:

@@ -65,8 +65,7 @@ class SymbolicTables:
         """With all modules merged, and all ops but the unknown."""
         groups: dict[Labels, list[Costs]] = {}
         for labels, costs in self.rows.items():
-            is_attention = labels.kind == "matmul" and "attention" in labels.op
-            op = labels.op if labels.status == "unknown" else "attention" * is_attention
+            op = labels.op if labels.status == "unknown" else ""
             groups.setdefault(labels._replace(op=op, module=""), []).append(costs)
         merged = {labels: tuple(map(summed, zip(*group, strict=True))) for labels, group in groups.items()}
         return SymbolicTables(merged, self.context)

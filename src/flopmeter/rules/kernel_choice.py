@@ -30,8 +30,7 @@ def choose_kernel(target: Target, problem: Problem, enabled: Collection[str]) ->
         return "cpu-flash" if fits and "flash2" in enabled else "math"
     if not target.capability.startswith("sm"):
         return UNPUBLISHED
-    order = ("cudnn", "flash2", "efficient") if target.capability in _CUDNN_FIRST else ("flash2", "efficient")
-    order += ("cudnn",) if set(enabled) == {"cudnn"} else ()
+    order = ["cudnn"] * (target.capability in _CUDNN_FIRST or set(enabled) == {"cudnn"}) + ["flash2", "efficient"]
     return next((name for name in order if name in enabled and _accepts(name, target, problem)), "math")
 
 

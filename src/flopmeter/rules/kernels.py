@@ -155,7 +155,7 @@ def _flex(kernel: Kernel, band: Band, heads: Heads, backward: bool) -> Layout:
 
 def _padded_for_triton(heads: Heads) -> Heads:
     """A Triton block's sides are powers of two."""
-    return Heads(*(1 << (int(size) - 1).bit_length() for size in heads[:2]))
+    return Heads(1 << (int(heads.d_qk) - 1).bit_length(), 1 << (int(heads.d_v) - 1).bit_length())
 
 
 def _untiled(kernel: Kernel, band: Band, heads: Heads, backward: bool) -> Layout:

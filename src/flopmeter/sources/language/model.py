@@ -86,21 +86,21 @@ class LanguageModel:
     def decode(self, batch: Size = 1, seq: Size | None = None) -> Report:
         """One new token on `seq - 1` cached ones."""
         batch, seq = self._sizes(batch, seq)
-        tables = self._evaluated(self._serving(needs_cache=True), [(1, seq - 1)], batch, decodes=True).tables
+        tables = _evaluated(self.serving_formula(), 1, seq - 1, batch, decodes=True).tables
         return self._finished(tables, "decode", batch, seq, new_tokens=batch)
 
     def step(self, requests: Iterable[Sequence[int]], logit_rows: int | Sequence[int] | None = None) -> Report:
         """A ragged batch of (new, cached) tokens, with one row of logits a request unless `logit_rows` says."""
-        checked = _checked_requests(requests)
+        new, cached = request_columns(requests)
         if logit_rows is None:
-            logit_rows = len(checked)
+            logit_rows = len(new)
         elif isinstance(logit_rows, (list, tuple)):
             logit_rows = sum(whole_size("logit_rows", rows, least=0) for rows in logit_rows)
-        model = self._serving(needs_cache=any(cached for _, cached in checked))
-        values = model.values(checked, whole_size("logit_rows", logit_rows, least=0))
+        model = self.serving_formula(needs_cache=any(cached))
+        values = model.values(new, cached, whole_size("logit_rows", logit_rows, least=0))
         if values["logit rows"] > values["tokens"]:
             raise InputError(f"logit_rows is {logit_rows}, but only the {values['tokens']} new tokens can have logits.")
-        return EvaluatedReport(self._step_tables, values, f"{len(checked)} requests", {"tokens": values["tokens"]})
+        return EvaluatedReport(self._step_tables, values, f"{len(new)} requests", {"tokens": values["tokens"]})
 
     @property
     def params(self) -> int:
@@ -154,15 +154,13 @@ class LanguageModel:
                 return self._finished(run.tables, task, batch, seq, batch * seq)
             model = self._step_model(task)
             if isinstance(model, StepModel):
-                return self._finished(self._evaluated(model, [(seq, 0)], batch).tables, task, batch, seq, batch * seq)
+                return self._finished(_evaluated(model, seq, 0, batch).tables, task, batch, seq, batch * seq)
             tables = (run or trace(batch, seq)).tables
         note = f"This counts the reference code as written, which is an upper bound, because {model}."
         return self._finished(replace(tables, notes=(*tables.notes, note)), task, batch, seq, batch * seq)
 
-    def _evaluated(self, model: StepModel, request: list[tuple[int, int]], batch: int, decodes: bool = False) -> Report:
-        return EvaluatedReport(model.tables, model.values(request * batch, batch, decodes))
-
-    def _serving(self, needs_cache: bool) -> StepModel:
+    def serving_formula(self, needs_cache: bool = True) -> StepModel:
+        """What `step` evaluates. A meter adds its inputs up, and evaluates it once a window."""
         model = self._step_model("prefill")
         if isinstance(model, FormulaError):
             raise FormulaError(
@@ -178,7 +176,7 @@ class LanguageModel:
 
     @cached_property
     def _step_tables(self) -> SymbolicTables:
-        tables = self._serving(needs_cache=False).tables
+        tables = self.serving_formula(needs_cache=False).tables
         return SymbolicTables(tables.rows, self._described(tables.context, "step"))
 
     def _step_model(self, task: str) -> StepModel | FormulaError:
@@ -245,6 +243,13 @@ class LanguageModel:
         return Report(replace(tables, provenance=provenance, figures=figures, notes=notes))
 
 
+def _evaluated(model: StepModel, new: int, cached: int, batch: int, decodes: bool = False) -> Report:
+    """Linear in the requests, so a batch of any size needs only two evaluated. Experts saturate, and are not."""
+    one, two = (model.values([new] * size, [cached] * size, size, decodes) for size in (1, 2))
+    values = {name: one[name] + (batch - 1) * (two[name] - one[name]) for name in one}
+    return EvaluatedReport(model.tables, values | model.experts_hit(new * batch))
+
+
 def _has_scan(tables: Tables) -> bool:
     """Every state-space and linear-attention layer of transformers starts with a short convolution."""
     return any(module.type.endswith("Conv1d") for module in tables.modules)
@@ -260,11 +265,12 @@ def _scores_every_pair(run: Run, seq: int) -> bool:
     )
 
 
-def _checked_requests(requests: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
+def request_columns(requests: Iterable[Sequence[int]]) -> tuple[Sequence[int], Sequence[int]]:
+    """Each request's new tokens, and each one's cached tokens."""
     try:
-        pairs = [(new, cached) for new, cached in requests]
+        new, cached = tuple(zip(*requests, strict=True)) or ((), ())
     except (TypeError, ValueError) as error:
         raise InputError("step takes a list of (new, cached) token counts, such as [(64, 128), (1, 900)].") from error
-    if all([type(new) is int and type(cached) is int and new > 0 and cached >= 0 for new, cached in pairs]):  # noqa: C419
-        return pairs
-    return [(whole_size("new tokens", new), whole_size("cached tokens", cached, least=0)) for new, cached in pairs]
+    if {*map(type, new), *map(type, cached)} == {int} and min(new) > 0 and min(cached) >= 0:
+        return new, cached
+    return [whole_size("new tokens", n) for n in new], [whole_size("cached tokens", c, least=0) for c in cached]

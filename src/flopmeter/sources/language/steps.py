@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -149,53 +150,69 @@ class StepModel:
                     terms[_READ]["tokens"] += row.cost.bytes_read // length
                     terms[_READ][f"cached keys {number}"] += repeats * _cached_key_bytes(call, caches)
 
-    def values(self, requests: Sequence[tuple[int, int]], logit_rows: int, decodes: bool = False) -> dict[Factor, int]:
-        """The sums that the table is linear in, for requests of (new, cached) tokens.
+    def values(
+        self, new: Sequence[int], cached: Sequence[int], logit_rows: int, decodes: bool = False, replicas: int = 1
+    ) -> dict[Factor, int]:
+        """The sums that the table is linear in, for requests with these new and cached tokens.
 
-        One token on an empty cache is a prefill, unless it `decodes`.
+        One token on an empty cache is a prefill, unless it `decodes`. `replicas` like this one share the experts.
         """
-        fresh = [] if decodes else [new for new, cached in requests if new > 1 or not cached]
-        tokens = sum(fresh) + len(requests) - len(fresh)
+        requests, tokens, held = len(new), sum(new), sum(cached)
+        is_one_each = tokens == requests
+        single = requests if is_one_each or decodes else new.count(1)
+        if single and not decodes and 0 in cached:
+            single -= list(zip(new, cached, strict=True)).count((1, 0))
+        crossed = held if is_one_each else sum(map(operator.mul, new, cached))
+        squares = tokens if is_one_each else sum(map(operator.mul, new, new))
         values: dict[Factor, int] = {
             "step": int(bool(requests)),
-            "one": len(fresh),
-            "n": sum(fresh),
-            "decodes": len(requests) - len(fresh),
+            "one": requests - single,
+            "n": tokens - single,
+            "decodes": single,
             "tokens": tokens,
             "logit rows": logit_rows,
-            "all pairs": sum([new * (new + cached) for new, cached in requests]),
+            "all pairs": crossed + squares,
         }
         if self._uses_higher_terms:
-            by_term = zip(*(terms_at(new, self._chunk) for new in fresh), strict=True) if fresh else [()] * len(TERMS)
+            fresh = [n for n, c in zip(new, cached, strict=True) if n > 1 or not c] if single < requests else []
+            by_term = zip(*(terms_at(n, self._chunk) for n in fresh), strict=True) if fresh else [()] * len(TERMS)
             values |= dict(zip(TERMS, map(sum, by_term), strict=True))
         for pattern, number in self._patterns.items():
-            values[f"pairs {number}"], values[f"cached keys {number}"] = _pairs_and_cached_keys(pattern, requests)
+            causal = crossed + (squares + tokens) // 2, held
+            found = causal if pattern == _CAUSAL else _pairs_and_cached_keys(pattern, new, cached, is_one_each)
+            values[f"pairs {number}"], values[f"cached keys {number}"] = found
         for (attending, backward), run in self._tiled.items():
             executed: Counter[Factor] = Counter({f"executed {run} {kind}": 0 for kind in ("matmul", "elementwise")})
-            for (new, cached), times in Counter(requests).items():
-                for part in attending.work(new, cached, backward).parts:
+            for request, times in Counter(zip(new, cached, strict=True)).items():
+                for part in attending.work(*request, backward).parts:
                     executed[f"executed {run} {part.kind}"] += times * part.hardware_flops
             values |= executed
-        for experts, chosen in self._routings:
-            # Each token misses a given expert with probability 1 − chosen / experts.
-            values[f"experts {experts} {chosen}"] = round(experts * (1 - (1 - chosen / experts) ** tokens))
-        return values
+        return values | self.experts_hit(tokens, replicas) if self._routings else values
+
+    def experts_hit(self, tokens: int, replicas: int = 1) -> dict[Factor, int]:
+        """Each token misses a given expert with probability 1 − chosen / experts."""
+        return {
+            f"experts {experts} {chosen}": round(
+                experts * (1 - (1 - chosen / experts) ** (tokens * replicas)) / replicas
+            )
+            for experts, chosen in self._routings
+        }
 
 
-def _pairs_and_cached_keys(pattern: Pattern, requests: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    if pattern == _CAUSAL:
-        return sum([new * cached + new * (new + 1) // 2 for new, cached in requests]), sum([c for _, c in requests])
-    pairs = keys = 0
-    for new, cached in requests:
-        seen = (
-            cached % pattern.chunk
-            if pattern.chunk
-            else cached
-            if pattern.behind is None
-            else min(cached, pattern.behind)
-        )
-        pairs += seen + 1 if new == 1 else pattern.pairs(new, new + cached)
-        keys += seen
+def _pairs_and_cached_keys(
+    pattern: Pattern, new: Sequence[int], cached: Sequence[int], is_one_each: bool
+) -> tuple[int, int]:
+    chunk, behind = pattern.chunk, pattern.behind
+    if chunk:
+        seen = [c % chunk for c in cached]
+    else:
+        seen = list(cached) if behind is None else [c if c < behind else behind for c in cached]
+    keys = sum(seen)
+    pairs = keys + len(seen)  # if each had one new token
+    for place in () if is_one_each else [place for place, n in enumerate(new) if n > 1]:
+        n, c = new[place], cached[place]
+        is_past_the_window = not chunk and c > seen[place] and pattern.ahead == 0
+        pairs += (n * (seen[place] + 1) if is_past_the_window else pattern.pairs(n, n + c)) - seen[place] - 1
     return pairs, keys
 
 

@@ -1,0 +1,144 @@
+"""FLOPs and MFU for transformers' `generate()` and continuous batching."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopmeter.capture.recorder import outside_any_count
+from flopmeter.capture.weightless.copies import unwrapped
+from flopmeter.core.errors import InputError
+from flopmeter.integrations.continuous_batching import watching_batches
+from flopmeter.live.padding import Padding
+from flopmeter.live.requests import RequestCost, RequestSteps
+from flopmeter.live.serving import ServingMeter
+from flopmeter.live.serving_costs import Batch, ServingCosts
+from flopmeter.sources.language.model import LanguageModel
+from flopmeter.sources.language.quantisation import quantisation_from
+
+_MOST_REQUESTS = 10_000
+
+
+class GenerationMeter(ServingMeter):
+    """Meters every generation of `model` until it is closed. The options are `ServingMeter`'s.
+
+    `requests` holds the costs of the latest 10,000 finished requests. Each row of a batch is one, and so is each beam.
+    """
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        generator: Any = unwrapped(model) if isinstance(model, nn.Module) else None
+        generator = generator.get_base_model() if hasattr(generator, "get_base_model") else generator
+        if not hasattr(generator, "generate") or generator.config.is_encoder_decoder:
+            raise InputError(
+                f"{type(model).__name__} is not a decoder-only model of transformers. "
+                "Put its calls inside the steps of a flopmeter.Meter."
+            )
+        places = {parameter.device for parameter in generator.parameters() if parameter.device.type != "cpu"}
+        with outside_any_count():
+            super().__init__(
+                _costs_of(generator), **{"device": generator.device, "devices": len(places) or 1} | options
+            )
+        self.requests: collections.deque[RequestCost] = collections.deque(maxlen=_MOST_REQUESTS)
+        self._numbers, self._calls, self._undo = itertools.count(), threading.local(), contextlib.ExitStack()
+        self._wrap(generator, "generate", self._generate)
+        self._wrap(generator, "prepare_inputs_for_generation", self._prepare)
+        with self.notes.catching():
+            self._undo.enter_context(watching_batches(generator, self, self.requests.append))
+
+    def _wrap(self, model: nn.Module, name: str, around: Callable[..., Any]) -> None:
+        """These two are never compiled, as a hook on the model's own call would be."""
+        own, before = getattr(model, name), vars(model).get(name)
+        vars(model)[name] = functools.wraps(own)(functools.partial(around, own))
+        self._undo.callback(lambda: vars(model).pop(name) if before is None else vars(model).update({name: before}))
+
+    def _generate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, self._calls.now = getattr(self._calls, "now", None), (call := _Call(self))
+        self.wake()
+        try:
+            result = own(*args, **kwargs)
+        finally:
+            self._calls.now = outer
+        with self.notes.catching():
+            self.peaks.wait()
+            self.requests.extend(call.finish(self._numbers))
+        self.rest()
+        return result
+
+    def _prepare(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs = own(*args, **kwargs)
+        if (call := getattr(self._calls, "now", None)) is not None:
+            with self.notes.catching():
+                call.next_step(inputs)
+        return inputs
+
+    def close(self) -> None:
+        self._undo.close()
+        super().close()
+
+    def __enter__(self) -> GenerationMeter:
+        return self
+
+
+class _Call:
+    """One `generate()`. A step is entered when it is over, since its inputs may still be changed before it runs."""
+
+    def __init__(self, meter: ServingMeter) -> None:
+        self._meter, self._steps, self._padding = meter, RequestSteps(), Padding()
+        self._inputs: dict[str, Any] | None = None
+        self._rows = self._new = self._cached = 0
+
+    def next_step(self, inputs: dict[str, Any]) -> None:
+        self._end_step()
+        tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+        cache = next(
+            (inputs[name] for name in ("cache", "past_key_values", "cache_params") if inputs.get(name) is not None),
+            None,
+        )
+        self._inputs, self._cached = inputs, self._length_of(cache)
+        self._rows, self._new = tokens.shape[:2]
+        mask = inputs.get("attention_mask")
+        if not self._steps.count and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            self._padding.see(mask[:, -self._new :])
+
+    def _length_of(self, cache: Any) -> int:
+        """A static cache keeps its length on the device, and a recurrent one keeps none."""
+        expected = self._cached + self._new
+        try:
+            length = 0 if cache is None else cache.get_seq_length()
+        except (AttributeError, ValueError):
+            return expected
+        return length if isinstance(length, int) else expected if self._steps.count else int(length)
+
+    def _end_step(self) -> None:
+        inputs, self._inputs = self._inputs, None
+        if inputs is not None:
+            kept = inputs.get("logits_to_keep") or self._new
+            rows, logits = self._rows, min(kept, self._new) if isinstance(kept, int) else len(kept)
+            is_prefill = not self._steps.count or (
+                self._steps.is_prefilling and self._new > logits and self._cached > 0
+            )
+            self._steps.add(self._new, self._cached, logits, is_prefill)
+            prefills = (range(rows), rows * logits) if is_prefill else ((), 0)
+            self._meter.add(Batch([self._new] * rows, [self._cached] * rows, rows * logits, *prefills))
+
+    def finish(self, numbers: itertools.count[int]) -> list[RequestCost]:
+        self._end_step()
+        masked, padding = self._padding.take()
+        self._meter.count_padding(self._rows * self._steps.tokens if masked else 0, padding)
+        cost = self._steps.cost("", self._meter.costs)
+        return [cost._replace(id=str(next(numbers))) for _ in range(self._rows)]
+
+
+def _costs_of(model: Any) -> ServingCosts:
+    settings = getattr(model.config, "quantization_config", None)
+    if settings is None:
+        return ServingCosts(LanguageModel(model))
+    return ServingCosts(LanguageModel(model.config, dtype=model.dtype), quantisation_from(settings))

@@ -1,0 +1,119 @@
+"""vLLM's scheduler with a meter on it. It runs in the engine's core, and nothing here may fail a request."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from typing import Any
+
+from flopmeter.core.errors import FlopmeterError, summarise
+from flopmeter.core.reading import Reading
+
+_LOGGER = logging.getLogger("vllm.flopmeter")  # under vLLM's, for its format and level
+_CARRIED_EVERY = 1.0  # seconds
+_LONGEST_QUIET = 3.0  # an idle engine takes no step, so its last window is ended by a timer
+
+
+def metered_scheduler(*args: Any, **kwargs: Any) -> Any:
+    config = kwargs["vllm_config"] if "vllm_config" in kwargs else args[0]
+    own = _own_scheduler(config)
+    try:
+        metering = Metering(config)
+    except Exception as error:
+        _give_up(error)
+        return own(*args, **kwargs)
+
+    class Metered(own):  # type: ignore[misc, valid-type]
+        flopmeter = metering
+
+        def schedule(self, *args: Any, **kwargs: Any) -> Any:
+            output = super().schedule(*args, **kwargs)
+            metering.before_step(output)
+            return output
+
+        def update_from_output(self, output: Any, *args: Any, **kwargs: Any) -> Any:
+            results = super().update_from_output(output, *args, **kwargs)
+            metering.after_step(self, output, results)
+            return results
+
+        def shutdown(self) -> None:
+            metering.close()
+            super().shutdown()
+
+    return Metered(*args, **kwargs)
+
+
+def _own_scheduler(config: Any) -> Any:
+    """vLLM is asked which one it would have chosen."""
+    settings = config.scheduler_config
+    ours, settings.scheduler_cls = settings.scheduler_cls, None
+    try:
+        if getattr(config, "diffusion_config", None) is not None:
+            name = "DiffusionAsyncScheduler" if settings.async_scheduling else "DiffusionScheduler"
+            settings.scheduler_cls = f"vllm.v1.core.sched.diffusion_scheduler.{name}"
+        return settings.get_scheduler_cls()
+    finally:
+        settings.scheduler_cls = ours
+
+
+def _give_up(error: Exception) -> None:
+    cause = (
+        str(error) if isinstance(error, FlopmeterError) else f"This vLLM may be too new for it ({summarise(error)})."
+    )
+    _LOGGER.warning("flopmeter is off, and the server goes on without its metrics. %s", " ".join(cause.split()))
+    _LOGGER.debug("Where flopmeter failed:", exc_info=error)
+
+
+class Metering:
+    def __init__(self, config: Any) -> None:
+        from flopmeter.integrations.vllm.batches import Batches
+        from flopmeter.integrations.vllm.settings import meter_for
+
+        self.meter = meter_for(config, lambda line: _LOGGER.info("%s", line))
+        self._batches = Batches(has_logits=config.model_config.runner_type != "pooling")
+        self._has_own_estimate = config.observability_config.enable_mfu_metrics
+        self._carried, self._carried_at, self._stepped_at = Reading(), 0.0, 0.0
+        self._is_on, self._closing = True, threading.Event()
+        threading.Thread(target=self._end_quiet_windows, name="flopmeter", daemon=True).start()
+
+    def before_step(self, output: Any) -> None:
+        if self._is_on and getattr(output, "total_num_scheduled_tokens", 0):
+            self.meter.wake()
+
+    def after_step(self, scheduler: Any, output: Any, results: Any) -> None:
+        if not self._is_on:
+            return
+        try:
+            now = time.perf_counter()
+            if output.total_num_scheduled_tokens:
+                self._stepped_at = now
+                self.meter.add(self._batches.of(output))
+            is_idle = not scheduler.get_num_unfinished_requests()
+            if is_idle:
+                self.meter.rest()
+            if self._stepped_at > self._carried_at and (is_idle or now - self._carried_at > _CARRIED_EVERY):
+                self._carry(results, now)
+        except Exception as error:
+            self._is_on = False
+            _give_up(error)
+
+    def _carry(self, results: Any, now: float) -> None:
+        from flopmeter.integrations.vllm.carrying import put_on_board
+
+        stats = next(filter(None, (outputs.scheduler_stats for outputs in results.values())), None)
+        self._carried_at = now
+        if stats is not None:
+            total = self.meter.read()
+            devices, identity = self.meter.peaks.count, self.meter.identity
+            put_on_board(stats, identity, total.since(self._carried), devices, self._has_own_estimate)
+            self._carried = total
+
+    def _end_quiet_windows(self) -> None:
+        while not self._closing.wait(_LONGEST_QUIET):
+            if time.perf_counter() - self._stepped_at > _LONGEST_QUIET:
+                self.meter.flush()
+
+    def close(self) -> None:
+        self._closing.set()
+        self.meter.close()

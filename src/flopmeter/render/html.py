@@ -1,0 +1,138 @@
+"""Pages that are one file each, and need no network."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from flopmeter.core.chart import RooflineChart
+from flopmeter.core.cost import total
+from flopmeter.core.fleet import Fleet
+from flopmeter.core.rows import Row, parent_of
+from flopmeter.core.tables import Tables
+from flopmeter.core.timings import TimedOp
+from flopmeter.core.units import format_amount, format_count, format_seconds, format_share
+from flopmeter.core.version import VERSION
+from flopmeter.render import fleet as fleet_table
+from flopmeter.render import svg, text
+from flopmeter.render.columns import printable
+from flopmeter.render.text import Figure
+
+Cell = tuple[str, object]  # as it is shown, and as it is sorted
+
+
+@functools.cache
+def _templates() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader("flopmeter.render", "page")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"version": VERSION, "box": svg}
+    return environment
+
+
+def report_page(
+    tables: Tables,
+    charts: Sequence[RooflineChart] = (),
+    rates: Sequence[Figure] = (),
+    notes: Sequence[str] | None = None,
+    ops: Sequence[TimedOp] = (),
+) -> str:
+    page: str = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            title=printable(tables.provenance.model or "Program"),
+            facts=text.facts(tables),
+            figures=[*rates, *text.figures(tables)],
+            modules=_modules(tables, ops),
+            is_timed=bool(ops),
+            table=_op_table(tables, ops),
+            charts=[svg.roofline(chart) for chart in charts],
+            is_complete=not tables.unknown(),
+            accounting="\n".join(text.accounting(tables)),
+            notes=tables.notes if notes is None else notes,
+        )
+    )
+    return page
+
+
+def _modules(tables: Tables, ops: Sequence[TimedOp]) -> list[dict[str, Any]]:
+    """Each module's own amounts, after its parent's. The page adds them up."""
+    nodes: dict[str, dict[str, Any]] = {}
+
+    def node(name: str) -> dict[str, Any]:
+        if name not in nodes:
+            parent = node(parent_of(name))["place"] if name else None
+            nodes[name] = {"place": len(nodes), "parent": parent, "name": printable(name), "type": "", "own": {}}
+        return nodes[name]
+
+    def add(name: str, measure: str, amount: float) -> None:
+        node(name)["own"][measure] = node(name)["own"].get(measure, 0.0) + amount
+
+    node("")
+    for module in tables.modules:
+        node(module.name)["type"] = printable(module.type)
+    for row in tables.rows:
+        add(row.module, "flops", row.cost.flops)
+        add(row.module, "bytes", row.cost.bytes)
+    for parameter in tables.parameters:
+        add(parameter.modules[0], "params", parameter.elements)
+    for op in ops:
+        add(op.module, "seconds", op.seconds)
+    return list(nodes.values())
+
+
+def _op_table(tables: Tables, ops: Sequence[TimedOp]) -> dict[str, Any]:
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    times: dict[tuple[str, str], float] = defaultdict(float)
+    for row in tables.rows:
+        groups[row.op, row.phase].append(row)
+    for op in ops:
+        times[op.op, op.phase] += op.seconds
+    costs = {key: total(row.cost for row in groups[key]) for key in list(groups)}
+    whole = tables.totals().flops or 1
+    rows: list[list[Cell]] = []
+    for key in sorted(costs | times, key=lambda key: -(costs[key].flops if key in costs else 0)):
+        cost = costs.get(key) or total(())
+        doubt = next((s for s in ("unknown", "estimated") if any(row.status == s for row in groups[key])), "")
+        names = (
+            printable(key[0]) + f" ({doubt})" * bool(doubt),
+            key[1],
+            " ".join(sorted({r.precision for r in groups[key]})),
+        )
+        rows.append([*((name, name) for name in names), (f"{cost.calls:,}", cost.calls)])
+        rows[-1] += [("?" if doubt == "unknown" else format_amount(cost.flops), cost.flops)]
+        rows[-1] += [(format_share(cost.flops / whole), cost.flops), (format_amount(cost.bytes, "B"), cost.bytes)]
+        rows[-1] += [(format_seconds(times[key]), times[key])] * bool(ops)
+    header = ["Op", "Phase", "Precision", "Calls", "FLOPs", "Share", "Bytes", *["Time"] * bool(ops)]
+    return {"name": "ops", "header": header, "rows": rows, "texts": 3}
+
+
+def fleet_page(fleet: Fleet) -> str:
+    grid, reading = fleet_table.grid(fleet), fleet.total.reading
+    rows = []
+    for cells, group in zip(grid.rows, fleet.groups, strict=False):
+        order = [*group.labels.values(), *fleet_table.amounts(group)]
+        rows.append([(printable(cell), value) for cell, value in zip(cells, order, strict=True)])
+    figures = [
+        ("MFU", "none" if reading.mfu is None else format_share(reading.mfu), "seconds at peak over device seconds"),
+        ("FLOPs", format_amount(reading.flops), "of every step; a multiply-add is 2"),
+        ("Device-hours", f"{reading.device_seconds / 3600:,.4g}", "of the timed steps"),
+        ("Steps", format_count(reading.steps), f"in {fleet.total.runs:,} runs"),
+    ]
+    page: str = (
+        _templates()
+        .get_template("runs.html")
+        .render(
+            title="Runs",
+            facts=[f"by {', '.join(fleet.by)}", f"{fleet.files:,} files"],
+            figures=figures,
+            table={"name": "runs", "header": grid.header, "rows": rows, "texts": grid.texts},
+            chart=svg.mfu_over_time(fleet),
+            notes=[*grid.notes, *fleet.problems[:100]],
+        )
+    )
+    return page

@@ -1,0 +1,97 @@
+"""Places a chart's lines, marks and ticks, for the pages' own SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Any
+
+from flopmeter.core.chart import RooflineChart
+from flopmeter.core.fleet import Fleet
+from flopmeter.core.units import format_amount, format_share
+
+LEFT, RIGHT, TOP, BOTTOM = 76, 700, 20, 300
+_MOST_MOMENTS = 240
+_MOST_LINES = 12
+
+Scale = Callable[[float], float]
+
+
+def _scale(low: float, high: float, start: float, end: float, bend: Scale = float) -> Scale:
+    return lambda value: round(start + (end - start) * (bend(value) - bend(low)) / (bend(high) - bend(low)), 1)
+
+
+def _powers(low: float, high: float) -> list[float]:
+    first, last = round(math.log10(low)), round(math.log10(high))
+    return [10.0**power for power in range(first, last + 1, 1 + (last - first) // 10)]
+
+
+def roofline(chart: RooflineChart) -> dict[str, Any]:
+    x, y = _scale(*chart.intensities, LEFT, RIGHT, math.log10), _scale(*chart.rates, BOTTOM, TOP, math.log10)
+    return {
+        "title": chart.title,
+        "axes": ("FLOPs per byte", "FLOP/s"),
+        "x_ticks": [(x(tick), f"{tick:g}") for tick in _powers(*chart.intensities)],
+        "y_ticks": [
+            (y(tick), format_amount(tick).replace(".000", "").replace(".00", "").replace(".0", ""))
+            for tick in _powers(*chart.rates)
+        ],
+        "roofs": [
+            ([(x(a), y(b)) for a, b in chart.roof(peak)], f"{name}: {format_amount(peak, 'FLOP/s')}")
+            for name, peak in chart.roofs.items()
+        ],
+        "series": [
+            {
+                "name": point.name,
+                "detail": f"{format_share(point.share)} of the time, {format_amount(point.rate, 'FLOP/s')}",
+                "marks": [(x(point.intensity), y(point.rate))],
+                "radius": round(8 + 7 * math.sqrt(point.share), 1),
+            }
+            for point in chart.points
+        ],
+    }
+
+
+def mfu_over_time(fleet: Fleet) -> dict[str, Any] | None:
+    """Minutes are merged until they fit, as a ratio of sums. A line breaks where nothing ran."""
+    if not any(seconds for _, seconds in fleet.total.timeline.values()):
+        return None
+    first, last = min(fleet.total.timeline), max(fleet.total.timeline)
+    width = 1 + (last - first) // _MOST_MOMENTS
+    groups = sorted(fleet.groups, key=lambda group: -group.reading.rated_seconds)[:_MOST_LINES]
+    lines = []
+    for group in groups:
+        sums: dict[int, tuple[float, float]] = {}
+        for minute, (at_peak, seconds) in sorted(group.timeline.items()):
+            before = sums.get(place := (minute - first) // width, (0.0, 0.0))
+            sums[place] = before[0] + at_peak, before[1] + seconds
+        lines.append({place: at_peak / seconds for place, (at_peak, seconds) in sums.items() if seconds})
+    top = max([mfu for line in lines for mfu in line.values()] + [1e-9])
+    step = next(s for s in (k * 10.0**p for p in range(-10, 300) for k in (1, 2, 5)) if 6 * s >= top)
+    ticks = math.ceil(top / step)
+    span = max((last - first) // width, 4)
+    x, y = _scale(0, span, LEFT, RIGHT), _scale(0, ticks * step, BOTTOM, TOP)
+
+    def when(place: int) -> str:
+        return datetime.fromtimestamp(60 * (first + place * width), timezone.utc).strftime("%d %b %H:%M")
+
+    return {
+        "title": "MFU over time" + f", for the {_MOST_LINES} largest" * (len(fleet.groups) > _MOST_LINES),
+        "axes": ("UTC", "MFU"),
+        "x_ticks": [(x(place), when(place)) for place in (span * n // 4 for n in range(5))],
+        "y_ticks": [(y(n * step), f"{100 * n * step:.3g}%") for n in range(ticks + 1)],
+        "series": [
+            {
+                "name": ", ".join(value or "(none)" for value in group.labels.values()),
+                "detail": format_share(group.reading.mfu or 0),
+                "path": " ".join(
+                    f"{'L' if place - 1 in line else 'M'}{x(place)},{y(mfu)} h0" for place, mfu in line.items()
+                ),
+                "marks": [(x(place), y(mfu)) for place, mfu in list(line.items())[-1:]],
+                "radius": 8,
+            }
+            for group, line in zip(groups, lines, strict=True)
+            if line
+        ],
+    }
