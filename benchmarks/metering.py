@@ -1,6 +1,7 @@
 """What metering costs, as ratios within one run: `python benchmarks/metering.py`."""
 
 import contextlib
+import gc
 import json
 import statistics
 import subprocess
@@ -83,7 +84,7 @@ def overheads():
         yield
         found.calls.stop()
 
-    by_formula = inside(fm.Meter(fm.LanguageModel(llama), peak="h100"), int, batch=4, seq=64)
+    by_formula = inside(fm.Meter(fm.LanguageModel(llama), peak=1e18), int, batch=4, seq=64)
     costs = {
         "Meter, with a formula": added(int, by_formula, 20_000),
         "Meter, with the model": added(step, inside(fm.Meter(idle, peak="h100"), step), 500),
@@ -103,6 +104,7 @@ def memory():
             with meter.step(batch=2 + step % 100):
                 pass
             if step in (100_000, 1_000_000):
+                gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     print(

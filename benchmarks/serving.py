@@ -23,7 +23,8 @@ def estimators(name, **options):
 
     from flopmeter.integrations.vllm.scheduler import Metering
 
-    config = scheduling.configured(str(CONFIGS / name), **options)
+    endless = {"flopmeter": {"peak": 1e30, "log": False}}  # these steps take no time
+    config = scheduling.configured(str(CONFIGS / name), additional_config=endless, **options)
     start = time.perf_counter()
     return config, Metering(config), time.perf_counter() - start, ModelMetrics(config)
 
@@ -31,18 +32,20 @@ def estimators(name, **options):
 def accuracy():
     from vllm.v1.metrics.perf import ExecutionContext
 
-    from flopmeter.live.serving_costs import Batch
+    from flopmeter.live.serving_costs import Batch, Requests
 
     print("| Model | Prefill, flopmeter | Prefill, vLLM | Decode, flopmeter | Decode, vLLM | Start-up |")
     print("|---|---|---|---|---|---|")
     for name, right in json.loads((CONFIGS / "expected.json").read_text())["models"].items():
+        if "prefill" not in right:
+            continue
         _, ours, seconds, theirs = estimators(name)
         cells = []
         for task, new in (("prefill", 8192), ("decode", 1)):
-            ours.meter.costs.add(Batch([new], [8192 - new], 1))
+            ours.meter.costs.add(Batch(Requests([new], [8192 - new], 1)))
             estimate = theirs.get_num_flops(ExecutionContext.from_single_request(new, 8192, new > 1), per_gpu=False)
             figures = ours.meter.costs.take().matmul.needed, estimate
-            cells += [f"{figure / right[task]:.3f}" if task in right else "" for figure in figures]
+            cells += [f"{figure / right[task]:.3f}" for figure in figures]
         print(f"| {name} | {' | '.join(cells)} | {seconds:.1f} s |")
 
 

@@ -3,6 +3,8 @@
 python benchmarks/speed.py
 """
 
+import contextlib
+import os
 import resource
 import statistics
 import subprocess
@@ -91,11 +93,70 @@ def peak_memory(name):
     model = fm.LanguageModel(CONFIGS / name)
     for task in (model.train, model.prefill, model.decode):
         task(1, LONGEST)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    print_peak_memory()
 
 
 def in_new_process(function, argument):
-    return float(subprocess.check_output([sys.executable, __file__, function.__name__, argument]))
+    # Freed tensors go back to the system at once, so that the peak is theirs and not the allocator's.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    return float(subprocess.check_output([sys.executable, __file__, function.__name__, argument], env=environment))
+
+
+BUILD_ONLY = """
+import sys, torch, transformers
+with torch.device("meta"):
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(sys.argv[1]))
+"""
+
+
+def whole_process():
+    config = CONFIGS / "llama-3.1-405b"
+    commands = [sys.executable, "-m", "flopmeter", "count", config], [sys.executable, "-c", BUILD_ONLY, config]
+
+    def seconds(command):
+        return timeit.timeit(lambda: subprocess.run(command, check=True, capture_output=True), number=1)
+
+    ratio = statistics.median(seconds(commands[0]) / seconds(commands[1]) for _ in range(5))
+    print(f"flopmeter count of the 405B config: {ratio:.2f} of a process that only builds it")
+
+
+def scaling():
+    def layers(number):
+        config = transformers.AutoConfig.from_pretrained(CONFIGS / "llama-3.1-8b", num_hidden_layers=number)
+        return min(timeit.repeat(lambda: repr(fm.LanguageModel(config).train(1, 1024)), number=1, repeat=3))
+
+    def steps(number):
+        model, x = tiny_mlp(), torch.rand(4, 16)
+        with fm.record(model):
+            return timeit.timeit(lambda: model(x).sum().backward(), number=number)
+
+    print(f"Ten times the layers: {layers(200) / layers(20):.1f}× the time")
+    print(f"Ten times the recorded steps: {steps(3000) / steps(300):.1f}× the time")
+    ratio = in_new_process(memory_after_steps, "50000") / in_new_process(memory_after_steps, "5000")
+    print(f"Ten times the recorded steps: {ratio:.3f}× the peak memory")
+
+
+def memory_after_steps(number):
+    model, x = tiny_mlp(), torch.rand(4, 16)
+    with fm.record(model):
+        timeit.timeit(lambda: model(x).sum().backward(), number=int(number))
+    print_peak_memory()
+
+
+def memory_of_training(how):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=1024))
+    if "checkpointed" in how:
+        model.activation_checkpointing_enable()
+    ids, record = torch.randint(1024, (16, 512)), fm.record
+    with record(model) if "recorded" in how else contextlib.nullcontext():
+        for _ in range(2):
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    print_peak_memory()
+
+
+def print_peak_memory():
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def evaluation():
@@ -118,6 +179,11 @@ def main():
     tiny_step("Tiny MLP", tiny_mlp(), lambda model: model(x).sum())
     ratios = [in_new_process(first_count, "flopmeter") / in_new_process(first_count, "torch") for _ in range(3)]
     print(f"Llama-70B training step, weightless, first count: {statistics.median(ratios):.2f} of FlopCounterMode")
+    whole_process()
+    scaling()
+    for how in ("plain", "checkpointed"):
+        ratio = in_new_process(memory_of_training, f"{how} recorded") / in_new_process(memory_of_training, how)
+        print(f"Peak memory of {how} training under a recording: {ratio:.3f} of that without")
     evaluation()
     for folder in sorted(path for path in CONFIGS.iterdir() if path.is_dir()):
         print(

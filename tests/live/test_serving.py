@@ -4,7 +4,7 @@ import pytest
 from programs.models import LAYER_WEIGHTS, LAYERS, MLP, PAIR_FLOPS, VOCAB, WIDTH, causal_pairs, tiny_config
 
 import flopmeter as fm
-from flopmeter.live.serving_costs import Batch, ServingCosts
+from flopmeter.live.serving_costs import Batch, Requests, ServingCosts
 from flopmeter.sources.language.quantisation import quantisation_from
 
 STEPS = [[(64, 0), (1, 30)], [(23, 64), (1, 31), (1, 0)], [(1, 87), (1, 32)], [(4, 88), (4, 2)]]
@@ -52,7 +52,7 @@ def test_replicas_that_share_experts_each_read_their_part():
     read = []
     for replicas in (1, 4):
         costs = ServingCosts(llm, replicas=replicas)
-        costs.add(Batch([200], [0], 1))
+        costs.add(Batch(Requests([200], [0], 1)))
         read.append(costs.take().bytes)
     assert read[0] - read[1] == pytest.approx(LAYERS * (8 - 2) * 3 * WIDTH * MLP * 4, rel=1e-3)
 

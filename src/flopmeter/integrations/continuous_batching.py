@@ -10,7 +10,7 @@ from typing import Any
 
 from flopmeter.live.requests import RequestCost, RequestSteps
 from flopmeter.live.serving import ServingMeter
-from flopmeter.live.serving_costs import Batch
+from flopmeter.live.serving_costs import Batch, split
 
 _watchers: list[Watcher] = []
 _undo = contextlib.ExitStack()
@@ -40,9 +40,9 @@ class Watcher:
             self._open[name] = state, steps
             is_prefill = new[place] > 1 or cached[place] < len(state.initial_tokens)
             steps.add(new[place], cached[place], request.has_new_token, is_prefill)
-            prefills += [place] * is_prefill
-        rows = [request.has_new_token for request in requests]
-        self._in_flight.append(Batch(new, cached, sum(rows), prefills, sum(rows[place] for place in prefills), hits))
+            prefills.append(is_prefill)
+        rows = sum(request.has_new_token for request in requests)
+        self._in_flight.append(split(prefills, new, cached, rows, hits))
 
     def updated(self, processor: Any, _: object) -> None:
         if self._in_flight:

@@ -20,7 +20,7 @@ from flopmeter.integrations.continuous_batching import watching_batches
 from flopmeter.live.padding import Padding
 from flopmeter.live.requests import RequestCost, RequestSteps
 from flopmeter.live.serving import ServingMeter
-from flopmeter.live.serving_costs import Batch, ServingCosts
+from flopmeter.live.serving_costs import Batch, Requests, ServingCosts
 from flopmeter.sources.language.model import LanguageModel
 from flopmeter.sources.language.quantisation import quantisation_from
 
@@ -126,8 +126,8 @@ class _Call:
                 self._steps.is_prefilling and self._new > logits and self._cached > 0
             )
             self._steps.add(self._new, self._cached, logits, is_prefill)
-            prefills = (range(rows), rows * logits) if is_prefill else ((), 0)
-            self._meter.add(Batch([self._new] * rows, [self._cached] * rows, rows * logits, *prefills))
+            requests = Requests([self._new] * rows, [self._cached] * rows, rows * logits)
+            self._meter.add(Batch(prefills=requests) if is_prefill else Batch(decodes=requests))
 
     def finish(self, numbers: itertools.count[int]) -> list[RequestCost]:
         self._end_step()

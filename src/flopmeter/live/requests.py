@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from flopmeter.live.serving_costs import ServingCosts
+from flopmeter.live.serving_costs import Requests, ServingCosts
 
 
 class RequestCost(NamedTuple):
@@ -36,6 +36,6 @@ class RequestSteps:
         figures = []
         for steps in self._steps.values():
             new, cached, rows = tuple(zip(*steps, strict=True)) or ((), (), ())
-            figures.append((sum(new), *costs.totals_of(new, cached, sum(rows))))
+            figures.append((sum(new), *costs.totals_of(Requests(new, cached, sum(rows)))))
         tokens, flops, products = zip(*figures, strict=True)
         return RequestCost(name, tokens[0], tokens[1], flops[0], flops[1], sum(products))

@@ -19,7 +19,7 @@ from flopmeter.devices.given import Peak
 from flopmeter.live.identity import Identity
 from flopmeter.live.outlets import Outlets, Pace
 from flopmeter.live.peaks import Peaks
-from flopmeter.live.serving_costs import Batch, ServingCosts
+from flopmeter.live.serving_costs import Batch, ServingCosts, split
 from flopmeter.live.sources import pass_on
 from flopmeter.results.formula import whole_size
 from flopmeter.sources.language.model import LanguageModel, request_columns
@@ -77,13 +77,11 @@ class ServingMeter:
         batch = None
         with self.notes.catching() if self._has_begun else contextlib.nullcontext():
             new, cached = request_columns(requests)
-            prefills = [place for place, (n, c) in enumerate(zip(new, cached, strict=True)) if n > 1 or not c]
             rows = len(new) if logit_rows is None else whole_size("logit_rows", logit_rows, least=0)
             if rows > sum(new):
                 raise InputError(f"logit_rows is {rows}, but only the {sum(new)} new tokens can have logits.")
             hits = [whole_size("prefix_hits", hit) for hit in prefix_hits if hit]
-            prefill_rows = max(min(len(prefills), rows), rows - len(new) + len(prefills))
-            batch = Batch(new, cached, rows, prefills, prefill_rows, hits)
+            batch = split([n > 1 or not c for n, c in zip(new, cached, strict=True)], new, cached, rows, hits)
         self._has_begun = True
         self.wake()
         yield

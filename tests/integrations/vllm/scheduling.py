@@ -4,10 +4,10 @@ import json
 import logging.handlers
 import sys
 
-import torch
+import vllm
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -31,14 +31,12 @@ def configured(model, changes=None, **options):
 def scheduler_for(config, blocks=1000):
     config.cache_config.num_gpu_blocks = blocks
     config.cache_config.enable_prefix_caching = False
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)])
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=cache,
+        kv_cache_config=KVCacheConfig(blocks, [], []),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
-        log_stats=True,
+        **{"log_stats" if vllm.__version__ < "0.35" else "collect_stats": True},
     )
 
 

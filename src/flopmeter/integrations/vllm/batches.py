@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from flopmeter.live.serving_costs import Batch
+from flopmeter.live.serving_costs import Batch, Requests
 
 
 class Batches:
@@ -13,49 +13,46 @@ class Batches:
         self._scored_prompts: dict[str, int] = {}  # the lengths of those that ask for prompt_logprobs
 
     def of(self, output: Any) -> Batch:
-        """Most steps hold only decodes, and then no request is looked at singly."""
+        """Most requests of a step decode one token, and those are never looked at singly."""
         scheduled, running = output.num_scheduled_tokens, output.scheduled_cached_reqs
         names, cached, drafts = running.req_ids, running.num_computed_tokens, output.scheduled_spec_decode_tokens
-        is_one_each = output.total_num_scheduled_tokens == len(scheduled)
-        new = [1] * len(names) if is_one_each else [*map(scheduled.__getitem__, names)]
-        drafted = sum(map(len, drafts.values()))
-        prefills = _places_of(0, running.num_output_tokens)
-        hits: list[int] = []
-        if resumed_names := getattr(running, "resumed_req_ids", None):  # from 0.35 they return as new requests
-            resumed = [place for place, name in enumerate(names) if name in resumed_names]
-            hits = [cached[place] for place in resumed if cached[place]]
-        # A request that was preempted computes its earlier output again, in chunks.
-        if not is_one_each and sum(new) - drafted - len(new) > sum([new[place] - 1 for place in prefills]):
-            longer = (place for place, n in enumerate(new) if n > 1 and n > 1 + len(drafts.get(names[place], ())))
-            prefills = sorted({*prefills, *longer})
-        if starting := output.scheduled_new_reqs:
-            prefills += range(len(names), len(names) + len(starting))
-            names = names + [request.req_id for request in starting]
-            new += [scheduled[request.req_id] for request in starting]
-            cached = cached + [request.num_computed_tokens for request in starting]
-            hits += [request.num_computed_tokens for request in starting if request.num_computed_tokens]
-            self._note_scored_prompts(starting)
-        scored = self._scored_rows(output, [(names[place], new[place], cached[place]) for place in prefills])
-        rows = (len(new) + drafted + scored, len(prefills) + scored) if self._has_logits else (0, 0)
-        return Batch(new, cached, rows[0], prefills, rows[1], hits)
+        prefills = [(request.req_id, request.num_computed_tokens) for request in output.scheduled_new_reqs]
+        hits = [length for _, length in prefills if length]
+        if resumed := getattr(running, "resumed_req_ids", None):  # from 0.35 they return as new requests
+            hits += [length for name, length in zip(names, cached, strict=True) if length and name in resumed]
+        for name in output.finished_req_ids if self._scored_prompts else ():
+            self._scored_prompts.pop(name, None)
+        places = _places_of_zeros(running.num_output_tokens)
+        drafted = sum(map(len, drafts.values())) if drafts else 0
+        decoded = output.total_num_scheduled_tokens - sum([scheduled[name] for name, _ in prefills])
+        # A request that was preempted has output already, which it computes again in chunks.
+        if decoded - drafted - sum([scheduled[names[place]] for place in places]) != len(names) - len(places):
+            longer = (place for place, name in enumerate(names) if scheduled[name] > 1 + len(drafts.get(name, ())))
+            places = sorted({*places, *longer})
+        if places:
+            names, cached = names.copy(), cached.copy()
+            prefills += [(names.pop(place), cached.pop(place)) for place in reversed(places)]
+        new = [*map(scheduled.__getitem__, names)] if drafts else [1] * len(names)
+        decodes = Requests(new, cached, (len(new) + drafted) * self._has_logits)
+        return Batch(self._prefills(output, prefills), decodes, hits) if prefills else Batch(decodes=decodes, hits=hits)
 
-    def _note_scored_prompts(self, starting: list[Any]) -> None:
-        for request in starting:
+    def _prefills(self, output: Any, prefills: list[tuple[str, int]]) -> Requests:
+        """Each chunk gets a row of logits. With `prompt_logprobs`, so does each position but the prompt's last."""
+        scheduled, prompts, rows = output.num_scheduled_tokens, self._scored_prompts, len(prefills)
+        for request in output.scheduled_new_reqs:
             if getattr(request.sampling_params, "prompt_logprobs", None) is not None:
-                self._scored_prompts[request.req_id] = len(request.prompt_token_ids or ())
-
-    def _scored_rows(self, output: Any, prefills: list[tuple[str, int, int]]) -> int:
-        """Every position of such a prompt but the last gets logits."""
-        prompts = self._scored_prompts
-        if not prompts:
-            return 0
-        for name in output.finished_req_ids - output.num_scheduled_tokens.keys():
-            prompts.pop(name, None)
-        return sum(max(min(new, prompts[name] - 1 - cached), 0) for name, new, cached in prefills if name in prompts)
+                prompts[request.req_id] = len(request.prompt_token_ids or ())
+        for name, cached in prefills if prompts else ():
+            left = prompts.pop(name, 0) - 1 - cached
+            rows += max(min(scheduled[name], left), 0)
+            if left > scheduled[name]:
+                prompts[name] = left + 1 + cached
+        new, lengths = [scheduled[name] for name, _ in prefills], [cached for _, cached in prefills]
+        return Requests(new, lengths, rows * self._has_logits)
 
 
-def _places_of(value: int, values: list[int]) -> list[int]:
+def _places_of_zeros(values: list[int]) -> list[int]:
     places = [-1]
-    for _ in range(values.count(value)):
-        places.append(values.index(value, places[-1] + 1))
+    for _ in range(0 if all(values) else values.count(0)):
+        places.append(values.index(0, places[-1] + 1))
     return places[1:]

@@ -151,16 +151,16 @@ class StepModel:
                     terms[_READ][f"cached keys {number}"] += repeats * _cached_key_bytes(call, caches)
 
     def values(
-        self, new: Sequence[int], cached: Sequence[int], logit_rows: int, decodes: bool = False, replicas: int = 1
+        self, new: Sequence[int], cached: Sequence[int], logit_rows: int, decodes: bool = False
     ) -> dict[Factor, int]:
         """The sums that the table is linear in, for requests with these new and cached tokens.
 
-        One token on an empty cache is a prefill, unless it `decodes`. `replicas` like this one share the experts.
+        One token on an empty cache is a prefill, unless it `decodes`.
         """
         requests, tokens, held = len(new), sum(new), sum(cached)
         is_one_each = tokens == requests
         single = requests if is_one_each or decodes else new.count(1)
-        if single and not decodes and 0 in cached:
+        if single and not decodes and not all(cached):
             single -= list(zip(new, cached, strict=True)).count((1, 0))
         crossed = held if is_one_each else sum(map(operator.mul, new, cached))
         squares = tokens if is_one_each else sum(map(operator.mul, new, new))
@@ -187,10 +187,10 @@ class StepModel:
                 for part in attending.work(*request, backward).parts:
                     executed[f"executed {run} {part.kind}"] += times * part.hardware_flops
             values |= executed
-        return values | self.experts_hit(tokens, replicas) if self._routings else values
+        return values | self.experts_hit(tokens) if self._routings else values
 
     def experts_hit(self, tokens: int, replicas: int = 1) -> dict[Factor, int]:
-        """Each token misses a given expert with probability 1 − chosen / experts."""
+        """Each token misses a given expert with probability 1 − chosen / experts. `replicas` share the experts."""
         return {
             f"experts {experts} {chosen}": round(
                 experts * (1 - (1 - chosen / experts) ** (tokens * replicas)) / replicas
