@@ -1,20 +1,39 @@
 import os
+import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from flopmeter.rules.registry import REGISTRY
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+# Tests whose own programs or expected values need more than torch 2.8 and the transformers of Python 3.10.
+NOT_ON_THE_OLDEST = {
+    "grouped_mm_with_idle_expert|grouped, short|grouped gradient": "it has no grouped product for CPUs",
+    "test_a_sparse_gradient": "it does not say whether a saved tensor has hooks, so the dense product is counted",
+    "test_flop_counter_mode_equals": "its own table is indented",
+    r"stays_compiled\[fullgraph": "it cannot compile this model whole",
+    "test_a_router_with_options": "its transformers has another LongCat",
+}
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        for names, reason in NOT_ON_THE_OLDEST.items() if torch.__version__ < "2.9" else ():
+            if re.search(names, item.name):
+                item.add_marker(pytest.mark.skip(reason=f"torch 2.8: {reason}"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -91,6 +91,7 @@ def survey():
     return reports, witness.computing
 
 
+@pytest.mark.slow
 def test_no_op_is_unknown(survey):
     reports, _ = survey
     assert len(reports) > 1700
@@ -102,6 +103,7 @@ def test_no_op_is_unknown(survey):
     assert all(row.cost.flops <= row.cost.hardware_flops for report in reports.values() for row in report.rows)
 
 
+@pytest.mark.slow
 def test_no_op_that_computes_is_free(survey):
     reports, computing = survey
     charged = {

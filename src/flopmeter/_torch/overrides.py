@@ -73,6 +73,23 @@ def higher_order_autograd_through(kernels: Mapping[str, Kernel]) -> Iterator[Non
         install(originals.__getitem__)
 
 
+@contextlib.contextmanager
+def higher_order_ops_reaching(mode: type) -> Iterator[None]:
+    """torch 2.8 hands a higher-order op only to the modes that it has a handler for."""
+    ops = list(_higher_order_ops().values()) if torch.__version__ < "2.9" else []
+
+    def handler(op: Any, active: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return active.__torch_dispatch__(op, (), args, kwargs)
+
+    for op in ops:
+        op.python_key_table[mode] = functools.partial(handler, op)
+    try:
+        yield
+    finally:
+        for op in ops:
+            del op.python_key_table[mode]
+
+
 def associative_scan(combine: Kernel, xs: Any, additional_inputs: Any) -> Any:
     from torch._higher_order_ops.associative_scan import generic_associative_scan
 

@@ -63,7 +63,7 @@ class _Node:
         return False
 
     def is_constant(self) -> bool:
-        return False
+        return False  # as torch's own nodes say; torch 2.8 takes any constant for a boolean
 
     def is_symbolic(self) -> bool:
         return True
@@ -119,11 +119,8 @@ class IntNode(_Number):
     def constant(self) -> int | None:  # type: ignore[override]
         return self.value if isinstance(self.value, int) else None
 
-    def is_constant(self) -> bool:
-        return isinstance(self.value, int)
-
     def is_symbolic(self) -> bool:
-        return not self.is_constant()
+        return self.constant is None
 
     def maybe_as_int(self) -> int | None:
         return self.constant

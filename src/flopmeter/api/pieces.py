@@ -21,6 +21,7 @@ from flopmeter.results.symbolic_tables import Costs, Labels, SymbolicTables
 Sizes = dict[str, int]
 Count = Callable[[Mapping[str, Any], bool], Tables]  # takes sizes, and whether they are symbolic
 
+_FARTHEST = 1 << 18  # past any window in use; a longer mask costs too much memory to read
 _INEXACT_BYTES = "The formula's FLOPs are exact. Its bytes or other ops differed a little from a plain count."
 
 
@@ -61,7 +62,7 @@ def _point_in(region: Region, sizes: Sizes, stretch: int) -> Sizes | None:
     point = dict(sizes)
     for offset, (name, size) in enumerate(sizes.items(), 1):
         low, high = region.ranges[name]
-        wanted = size * (stretch if "batch" not in name else min(stretch, 3)) + offset
+        wanted = min(size * (stretch if "batch" not in name else min(stretch, 3)), max(2 * size, _FARTHEST)) + offset
         top = wanted if high is None else min(wanted, high)
         upward = range(top, (top + 4096 if high is None else high) + 1)
         for candidate in itertools.chain(upward, range(top, max(top - 4096, low - 1), -1)):

@@ -87,21 +87,24 @@ class Unseen:
     @contextlib.contextmanager
     def _watching_triton(self, is_undeclared: Callable[[], bool]) -> Iterator[None]:
         knobs = getattr(sys.modules.get("triton"), "knobs", None)
-        launch_hooks = knobs and knobs.runtime.launch_enter_hook
-        if launch_hooks is None or not hasattr(launch_hooks, "add"):
+        if knobs is None:
             yield
             return
+        earlier = knobs.runtime.launch_enter_hook
 
         def on_launch(metadata: Any) -> None:
             if is_undeclared():
                 name = getattr(metadata, "data", {}).get("name", "")
                 self._note(f"The Triton kernel {name} was launched directly. {_REMEDY}")
 
-        launch_hooks.add(on_launch)
-        try:
+        with contextlib.ExitStack() as undo:
+            if hasattr(earlier, "add"):
+                earlier.add(on_launch)
+                undo.callback(earlier.remove, on_launch)
+            elif earlier is None:  # Triton 3.4 has room for one hook
+                knobs.runtime.launch_enter_hook = on_launch
+                undo.callback(setattr, knobs.runtime, "launch_enter_hook", None)
             yield
-        finally:
-            launch_hooks.remove(on_launch)
 
 
 class _ThreadStarts:

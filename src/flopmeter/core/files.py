@@ -17,6 +17,7 @@ FilePath = str | os.PathLike[str]
 
 _LARGEST = 1 << 30
 _PIECE = 1 << 20
+_MOST_DIGITS = 100
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -48,7 +49,7 @@ def read_json(path: FilePath) -> dict[str, Any]:
     if not text.strip():
         raise InputError(f"{path} is empty. Copy or save it again.")
     try:
-        content = json.loads(text)
+        content = json.loads(text, parse_int=_whole_number)
     except json.JSONDecodeError as error:
         is_cut_off = (
             not text[error.pos :].strip() or error.msg.startswith("Unterminated") or not text.rstrip().endswith("}")
@@ -64,6 +65,12 @@ def read_json(path: FilePath) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} holds a JSON {type(content).__name__}, where an object was expected. Check the path.")
     return content
+
+
+def _whole_number(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(digits)
+    return int(digits)
 
 
 def check_writable(path: FilePath) -> None:

@@ -132,6 +132,8 @@ def _checked(window: Any) -> Any:
         or max(window.parts.values(), default=0) > _LARGEST_SUM
     ):
         raise msgspec.ValidationError("a number is too large")
+    if not 1970 <= window.time.year < 3000:
+        raise msgspec.ValidationError(f"its year is {window.time.year}")
     return window
 
 

@@ -15,13 +15,18 @@ from flopmeter.render.columns import columns, wrapped
 _LISTED = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 
+_LONGEST_NAME = 35
+
+
 def listing(devices: Sequence[Device]) -> str:
     def cells(device: Device) -> list[str]:
         numbers = [(device.peaks.get(name), 1e12) for name in _LISTED] + [(device.memory, 1e9), (device.bandwidth, 1e9)]
         origin = (
             "" if device.origin == "catalogue" else f" ({'yours' if device.origin == 'device file' else 'measured'})"
         )
-        name = device.name + origin + " *" * (device.status == "disputed")
+        room = _LONGEST_NAME - len(origin)  # a long name gives way in its middle, since a CPU's ends with its threads
+        short = device.name if len(device.name) <= room else f"{device.name[: room - 13]}…{device.name[-12:]}"
+        name = short + origin + " *" * (device.status == "disputed")
         return [name, *(f"{value / unit:.{3 if value < unit else 5}g}" if value else "-" for value, unit in numbers)]
 
     legend = (

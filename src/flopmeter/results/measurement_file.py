@@ -10,12 +10,12 @@ from flopmeter.core.device import Device
 from flopmeter.core.rows import Phase
 from flopmeter.core.tables import Tables
 from flopmeter.core.timings import Rates, TimedOp
-from flopmeter.results.report_file import Count, as_json, decode_report, report_content
+from flopmeter.results.report_file import Count, ModuleName, as_json, decode_report, report_content
 
 FORMAT = "flopmeter-measurement"
 VERSION = 1
 
-Seconds = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
+Seconds = Annotated[float, msgspec.Meta(gt=1e-15, lt=1e12)]
 
 
 class SavedTiming(msgspec.Struct):
@@ -27,7 +27,7 @@ class SavedTiming(msgspec.Struct):
 
 
 class _SavedOp(msgspec.Struct):
-    module: str
+    module: ModuleName
     phase: Phase
     op: str
     seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
@@ -45,8 +45,8 @@ def encode_measurement(
 
 def decode_measurement(content: dict[str, Any]) -> tuple[Tables, SavedTiming, tuple[TimedOp, ...] | None]:
     tables, timing = decode_report(content), msgspec.convert(content, SavedTiming)
-    if not all(rate > 0 for rate in (*timing.device.peaks.values(), timing.device.bandwidth or 1)):
-        raise ValueError("its device has a peak that is not positive")
+    if not all(1e-3 < rate < 1e40 for rate in (*timing.device.peaks.values(), timing.device.bandwidth or 1)):
+        raise ValueError("its device has a peak that no device has")
     if "ops" not in content:
         return tables, timing, None
     saved = msgspec.convert(content["ops"], tuple[_SavedOp, ...])

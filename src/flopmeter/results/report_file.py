@@ -17,11 +17,12 @@ SEVERAL_FORMAT = "flopmeter-reports"
 VERSION = 1
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+ModuleName = Annotated[str, msgspec.Meta(pattern=r"\A[^.]*(\.[^.]*){0,99}\Z")]  # at most 100 levels
 
 
 class SavedLabels(msgspec.Struct):
     op: str
-    module: str
+    module: ModuleName
     phase: Phase
     kind: Kind
     precision: str
@@ -41,7 +42,7 @@ class _SavedRow(SavedLabels):
 
 class _SavedParameter(msgspec.Struct):
     name: str
-    modules: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    modules: Annotated[tuple[ModuleName, ...], msgspec.Meta(min_length=1)]
     shape: Shape
     precision: str
     elements: Count
@@ -51,7 +52,7 @@ class _SavedParameter(msgspec.Struct):
 
 
 class _SavedModule(msgspec.Struct):
-    name: str
+    name: ModuleName
     type: str
     outputs: tuple[Shape, ...]
 
@@ -67,7 +68,7 @@ class SavedContext(msgspec.Struct):
 
     notes: tuple[str, ...]
     provenance: Provenance
-    figures: dict[str, int]
+    figures: dict[str, Count]
     missing_rules: tuple[_SavedMissingRule, ...]
     modules: tuple[_SavedModule, ...]
     parameters: tuple[_SavedParameter, ...]

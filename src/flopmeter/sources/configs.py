@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import os
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +21,9 @@ from flopmeter.core.extras import require
 from flopmeter.core.files import FilePath, read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_COUNTS = re.compile(r"(n|num)_\w*(layers?|experts|blocks)|(en|de)coder_layers")
+_COUNTS = re.compile(r"(n|num)_\w*(layers?|experts|blocks)|(en|de)coder_layers|depths?")
 _MOST_PARTS = 16_384  # sixteen times the most experts, and a hundred times the most layers, in use
+_MOST_MODULES = 300_000
 _REMOTE = "Remote code runs only with --trust-remote-code, or trust_remote_code=True."
 
 
@@ -28,8 +31,11 @@ def load_config(source: FilePath, trust_remote_code: bool = False) -> Any:
     transformers = require("transformers")
     path, origin = _locate(os.fspath(source))
     content = read_json(path)
-    _check_counts(content, path)
-    model_type = content.get("model_type")
+    with _explained(f"{path} is not a valid config"):
+        _check_counts(content, path)
+    model_type, classes = content.get("model_type"), content.get("architectures") or []
+    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        raise InputError(f'{path}: "architectures" must be a list of class names. Check that value.')
     is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     if not is_known and "auto_map" in content:
         if not trust_remote_code:
@@ -81,8 +87,10 @@ def _with_special_floats(value: Any) -> Any:
     return [_with_special_floats(item) for item in value] if isinstance(value, list) else value
 
 
-def _check_counts(content: dict[str, Any], path: Path) -> None:
-    for key, value in content.items():
+def _check_counts(content: dict[str, Any], path: Path | str) -> None:
+    for name, given in content.items():
+        key, is_list = str(name), isinstance(given, (list, tuple)) and all(type(item) is int for item in given)
+        value = max(given, default=0) if is_list and key == "depths" else given
         if isinstance(value, dict):
             _check_counts(value, path)
         elif _COUNTS.fullmatch(key) and isinstance(value, (int, float)) and value > _MOST_PARTS:
@@ -135,11 +143,23 @@ def build_model(
 ) -> nn.Module:
     """`factory` is an auto class. transformers writes its options into the config, so it gets a copy."""
     failure = f"The {config.model_type} model could not be built from its config"
-    with _explained(failure), quietly(), torch.random.fork_rng(devices=[]), torch.device(device):
+    _check_counts(config.to_dict(), "The config")
+    with _explained(failure), quietly(), _limiting_modules(), torch.random.fork_rng(devices=[]), torch.device(device):
         model: nn.Module = factory.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
     return model.to(device)  # a few old models make their weights in ways that ignore the device
+
+
+def _limiting_modules() -> contextlib.AbstractContextManager[object]:
+    """A count that has an unusual name, or two that multiply, would otherwise fill the memory."""
+    made, thread = itertools.count(), threading.get_ident()
+
+    def note(*_: object) -> None:
+        if threading.get_ident() == thread and next(made) > _MOST_MODULES:
+            raise InputError(f"This config's model has more than {_MOST_MODULES:,} modules. Check its counts.")
+
+    return nn.modules.module.register_module_module_registration_hook(note)
 
 
 def longest_input(config: Any) -> int | None:

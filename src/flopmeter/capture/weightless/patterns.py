@@ -70,7 +70,8 @@ class Pattern(NamedTuple):
         spread = [queries * step // 7 for step in range(1, 7)]
         candidates = {row + shift for row in (*edges, *spread, queries - 1) for shift in (-1, 0)}
         rows = torch.tensor(sorted(row for row in candidates if 0 <= row < queries), device="cpu")
-        return all(bool((rows_of(part) == self.rows(part, queries, keys)).all()) for part in rows.split(4))
+        at_once = 4 if keys < 1 << 16 else 1
+        return all(bool((rows_of(part) == self.rows(part, queries, keys)).all()) for part in rows.split(at_once))
 
 
 def find_pattern(rows_of: RowsOf, queries: int, keys: int) -> Pattern | None:

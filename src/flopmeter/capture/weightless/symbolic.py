@@ -18,6 +18,9 @@ from flopmeter.capture.weightless.recipes import Layout
 from flopmeter.core.symbolic import Trace
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The C++ code of these refuses symbolic sizes in torch 2.8.
+_PRODUCTS = (functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_NEED_PLAIN_SIZES = _PRODUCTS if torch.__version__ < "2.9" else ()
 
 
 def symbolic_sizes(trace: Trace) -> dict[str, Any]:
@@ -91,6 +94,9 @@ class SymbolicResizing(TorchFunctionMode):
     """`interpolate` works its output's size out in C++ code that refuses symbolic sizes."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEED_PLAIN_SIZES:
+            with symbolic_kernels():
+                return func(*args, **(kwargs or {}))
         if func is not functional.interpolate:
             return func(*args, **(kwargs or {}))
         given = inspect.signature(func).bind(*args, **(kwargs or {}))
