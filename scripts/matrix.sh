@@ -11,11 +11,11 @@ run() {
   "$venv/bin/uv" pip install -q --python "$venv/bin/python" "$torch" -e ".[models,plot,prometheus]" \
     diffusers expecttest hypothesis peft pytest pytest-xdist tabulate
   "$venv/bin/python" -c 'import sys, torch; print("Python", sys.version.split()[0], "torch", torch.__version__)'
-  "$venv/bin/python" -m pytest -n auto --maxprocesses 4 -q -m "not slow and not hub" \
+  "$venv/bin/python" -m pytest -n auto --maxprocesses 4 -q -m "not hub and (not slow or operators)" \
     --ignore tests/integrations/test_callbacks.py --ignore tests/render/test_pages.py "$@"
 }
 
 which=${1:-both}
 shift || true
 [ "$which" = newest ] || run oldest "${OLDEST_PYTHON:-python3.10}" "torch==2.8.*" "$@"
-[ "$which" = oldest ] || run newest "${NEWEST_PYTHON:-python3.14}" torch "$@"
+[ "$which" = oldest ] || run newest "${NEWEST_PYTHON:-python3.15}" torch "$@"

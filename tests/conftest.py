@@ -23,7 +23,6 @@ torch.set_num_threads(1)
 NOT_ON_THE_OLDEST = {
     "grouped_mm_with_idle_expert|grouped, short|grouped gradient": "it has no grouped product for CPUs",
     "test_a_sparse_gradient": "it does not say whether a saved tensor has hooks, so the dense product is counted",
-    "test_flop_counter_mode_equals": "its own table is indented",
     r"stays_compiled\[fullgraph": "it cannot compile this model whole",
     "test_a_router_with_options": "its transformers has another LongCat",
 }
@@ -34,6 +33,8 @@ def pytest_collection_modifyitems(items):
         for names, reason in NOT_ON_THE_OLDEST.items() if torch.__version__ < "2.9" else ():
             if re.search(names, item.name):
                 item.add_marker(pytest.mark.skip(reason=f"torch 2.8: {reason}"))
+        if not hasattr(torch.jit, "script") and re.search("torchscript|scripted_submodule", item.name):
+            item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -120,9 +120,9 @@ def test_function_transforms():
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, torch.rand(4, 6)),
-        lambda model: torch.jit.freeze(torch.jit.script(model.eval())),
+        pytest.param(lambda model: torch.jit.script(model), id="torchscript"),
+        pytest.param(lambda model: torch.jit.trace(model, torch.rand(4, 6)), id="torchscript, traced"),
+        pytest.param(lambda model: torch.jit.freeze(torch.jit.script(model.eval())), id="torchscript, frozen"),
         torch.fx.symbolic_trace,
         lambda model: torch.export.export(model, (torch.rand(4, 6),)).module(),
         lambda model: torch.export.export(model, (torch.rand(4, 6),)).run_decompositions().module(),

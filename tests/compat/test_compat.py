@@ -118,9 +118,8 @@ def test_flop_counter_mode_equals_the_original_where_that_is_right():
             checkpoint(model, torch.ones(2, 3, 32, 32, requires_grad=True), use_reentrant=True).sum().backward()
         with kind(display=False) as forward:
             torch.mm(model(torch.ones(2, 3, 32, 32)), torch.ones(10, 10))
-        counters.append(
-            (counter.get_flop_counts()["Global"], forward.get_flop_counts(), forward.get_table(), forward.get_table(0))
-        )
+        tables = [sorted(forward.get_table(depth).splitlines()) for depth in (None, 0)]
+        counters.append((counter.get_flop_counts()["Global"], forward.get_flop_counts(), tables))
     assert counters[0] == counters[1]
 
 

@@ -122,7 +122,7 @@ PROGRAMS = {
         model = Net(6, 6)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(3):
-            for batch in torch.utils.data.DataLoader(x, batch_size=4, num_workers=1):
+            for batch in torch.utils.data.DataLoader(x, batch_size=4, num_workers=1, multiprocessing_context="fork"):
                 model(batch).sum().backward()
                 optimizer.step()
                 torch.save(model, io.BytesIO())
@@ -162,7 +162,7 @@ def test_it_ends_as_python_would(tmp_path, ending):
 
 
 def test_a_signal_reaches_the_scripts_handler(tmp_path):
-    text = "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(42))\nprint(flush=True)\ntime.sleep(60)"
+    text = "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(42))\nprint(flush=True)\nwhile 1: time.sleep(0.1)"
     with subprocess.Popen([*RUN, script(tmp_path, text)], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)

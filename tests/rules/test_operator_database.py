@@ -13,7 +13,7 @@ import flopmeter as fm
 from flopmeter.capture.trees import tensors_in
 from flopmeter.rules.registry import REGISTRY
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("operators")]
+pytestmark = [pytest.mark.operators, pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("operators")]
 
 # These make values with no arithmetic that the conventions count: fills, ranges and random numbers.
 MAKES_VALUES = (

@@ -161,7 +161,9 @@ def test_recurrent_layers_count_as_the_reference_code_runs_them(name):
         with fm.record(real) as prefill:
             output = real(**tokens(1, 700, labels=False), logits_to_keep=1, use_cache=True)
         with fm.record(real) as decode:
-            real(**tokens(1, 1, labels=False), use_cache=True, **{key: output[key] for key in output if key != "logits"})
+            real(
+                **tokens(1, 1, labels=False), use_cache=True, **{key: output[key] for key in output if key != "logits"}
+            )
     assert model.step([(700, 0)]).matmul_flops == prefill.report.matmul_flops
     assert model.decode(1, 701).matmul_flops == decode.report.matmul_flops
     assert any("recurrent step" in note for note in model.decode(1, 701).notes)

@@ -30,7 +30,7 @@ _VIEW_COPIES = """alias as_strided detach diagonal expand permute select slice s
     _padded_dense_to_jagged_forward quantize_per_tensor quantize_per_channel dequantize int_repr
     _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor _convert_weight_to_int4pack
     _convert_weight_to_int4pack_for_cpu _dyn_quant_pack_4bit_weight fsdp::chunk_cat
-    fsdp::split_with_sizes_copy """
+    fsdp::chunk_cat_mixed_dtype fsdp::split_with_sizes_copy """
     + " ".join(_PADS)
     + within("quantized", "cat cat_out dropout linear_prepack linear_prepack_fp16 linear_unpack")
     + within("quantized", "linear_unpack_fp16 conv1d_prepack conv2d_prepack conv3d_prepack")

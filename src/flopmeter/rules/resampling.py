@@ -62,6 +62,7 @@ def _register_antialiased(name: str, width: int) -> None:
         return passes(result, grad_output)
 
 
+_register_antialiased("_upsample_inter_area2d", 1)
 _register_interpolation("upsample_linear1d", 2)
 _register_interpolation("upsample_bilinear2d", 4)
 _register_interpolation("upsample_trilinear3d", 8)
