@@ -132,7 +132,7 @@ def scaling():
 
     print(f"Ten times the layers: {layers(200) / layers(20):.1f}× the time")
     print(f"Ten times the recorded steps: {steps(3000) / steps(300):.1f}× the time")
-    ratio = in_new_process(memory_after_steps, "50000") / in_new_process(memory_after_steps, "5000")
+    ratio = in_new_process(memory_after_steps, "20000") / in_new_process(memory_after_steps, "2000")
     print(f"Ten times the recorded steps: {ratio:.3f}× the peak memory")
 
 

@@ -166,3 +166,9 @@ def test_get_flops_achieved_prints_a_rate(capsys):
 def test_an_argument_that_cannot_be_honoured_names_its_replacement(call, replacement):
     with pytest.raises(fm.InputError, match=replacement):
         call()
+
+
+def test_deepspeed_counts_frozen_parameters_and_ptflops_does_not():
+    model = nn.Sequential(block().requires_grad_(False), nn.AdaptiveAvgPool2d(1), nn.LeakyReLU())
+    assert get_model_profile(model, (1, 3, 32, 32), print_profile=False, as_string=False)[2] == 240
+    assert get_model_complexity_info(model, (3, 32, 32), False, False) == (230_400 + 2 * 7200 + 8, 0)

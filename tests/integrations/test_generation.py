@@ -1,3 +1,7 @@
+import copy
+import io
+
+import peft
 import pytest
 import torch
 import transformers
@@ -40,13 +44,14 @@ def test_a_pretrained_model_equals_a_recording(pretrained, name):
         ("llama", {"cache_implementation": "static"}),
         ("llama", {"prefill_chunk_size": 4}),
         ("llama", {"prompt_lookup_num_tokens": 3}),
+        ("llama", {"guidance_scale": 2.0}),
         ("mixtral", {}),
         ("mamba", {}),
     ],
     ids=str,
 )
 def test_each_way_of_generating_equals_a_recording(kind, options):
-    rows = 1 if "prompt_lookup_num_tokens" in options else 2
+    rows = 1 if options.keys() & {"prompt_lookup_num_tokens", "guidance_scale"} else 2
     meter, report = compared(tiny_lm(kind).eval(), input_ids=torch.arange(3, 8).repeat(rows, 2), **options)
     assert meter.read().matmul_flops == pytest.approx(report.matmul_flops, rel=1e-3)
     assert sum(request.matmul_flops for request in meter.requests) == meter.read().matmul_flops
@@ -93,3 +98,19 @@ def test_continuous_batching_gives_each_requests_cost():
 def test_another_kind_of_model_is_refused():
     with pytest.raises(fm.InputError, match=r"flopmeter\.Meter"):
         GenerationMeter(torch.nn.Linear(2, 2))
+
+
+def test_a_prompt_adapters_tokens_count():
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=20)
+    model, inputs = peft.get_peft_model(tiny_lm(), settings).eval(), tokens(1, 10, labels=False)
+    with GenerationMeter(model, peak="h100") as meter:
+        model.generate(**inputs, attention_mask=torch.ones(1, 10), **GREEDY)
+    assert meter.read().matmul_flops == pytest.approx(needed(20 + 10 + 5, 6), rel=1e-3)
+
+
+def test_a_copy_of_a_metered_model_is_a_plain_one():
+    model = tiny_lm().eval()
+    with GenerationMeter(model, peak="h100") as meter:
+        torch.save(model, io.BytesIO())
+        copy.deepcopy(model).generate(**tokens(1, 10, labels=False), **GREEDY)
+    assert meter.read().steps == 0

@@ -91,7 +91,7 @@ def test_a_report_a_function_and_a_language_model_feed_it():
         assert meter.read().matmul_flops == pytest.approx(3 * expected, rel=1e-3)
 
 
-def test_only_the_first_step_runs_under_a_counter_however_shapes_change(caplog):
+def test_only_a_rare_check_runs_under_a_counter_however_shapes_change(caplog):
     model, modes, calls = mlp(), [], []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     meter = fm.Meter(model, peak=1e12)
@@ -100,7 +100,7 @@ def test_only_the_first_step_runs_under_a_counter_however_shapes_change(caplog):
             with meter.step():
                 modes.append(_get_current_dispatch_mode() is not None)
                 model(torch.ones(rows, 6)).sum().backward()
-    assert modes == [True] + [False] * 198
+    assert [step for step, mode in enumerate(modes) if mode] == [0, 100]
     assert len(calls) == 199
     assert meter.read().matmul_flops == sum(range(1, 200)) * TRAINING
     assert meter.read().estimated_steps == 0

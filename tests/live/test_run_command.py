@@ -162,7 +162,7 @@ def test_it_ends_as_python_would(tmp_path, ending):
 
 
 def test_a_signal_reaches_the_scripts_handler(tmp_path):
-    text = "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(42))\nprint(flush=True)\nwhile 1: time.sleep(0.1)"
+    text = "import signal, sys\nsignal.signal(15, lambda *_: sys.exit(42))\nprint(flush=True)\nwhile True: pass"
     with subprocess.Popen([*RUN, script(tmp_path, text)], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)

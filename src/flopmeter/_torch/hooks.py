@@ -11,11 +11,16 @@ from torch import nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from flopmeter._torch.autograd import python_frames
+
 Hook = Callable[..., None]
 
 global_pre_hooks: dict[int, Hook] = modules._global_forward_pre_hooks
 before_steps: Any = _global_optimizer_pre_hooks
 after_steps: Any = _global_optimizer_post_hooks
+makes_every_gradient: Callable[[], bool] = (
+    torch.autograd._is_checkpoint_valid
+)  # False under `autograd.grad` or `inputs=`
 has_modes = torch._C._len_torch_dispatch_stack
 any_autocast = torch._C._is_any_autocast_enabled
 current_backward = torch._C._current_graph_task_id  # −1 outside a backward pass
@@ -45,6 +50,26 @@ def add_post_hook(module: nn.Module, hook_id: int, hook: Hook) -> None:
 def remove_post_hook(module: nn.Module, hook_id: int) -> None:
     for table in _post_hooks(module):
         table.pop(hook_id, None)
+
+
+def tables_of_children(model: nn.Module) -> list[dict[str, Any]]:
+    """Each module's own dictionary of children, which shows at once when one is replaced."""
+    return [module._modules for module in model.modules() if isinstance(module._modules, dict) and module._modules]
+
+
+def call_being_compiled() -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]] | None:
+    """Called as a compilation starts: the outermost call under way of a module that was compiled in place."""
+    frames = (frame for frame in python_frames() if frame.f_code is nn.Module._wrapped_call_impl.__code__)
+    calls = [(frame.f_locals["self"], frame.f_locals["args"], frame.f_locals["kwargs"]) for frame in frames]
+    return next((call for call in reversed(calls) if compiled_call(call[0]) is not None), None)
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    module._compiled_call_impl = call
 
 
 def never_compile(function: Hook) -> None:

@@ -15,6 +15,7 @@ from flopmeter.api.running import ignored, run_once
 from flopmeter.capture.recorder import Recorder, outside_any_count
 from flopmeter.capture.signatures import rebuilt
 from flopmeter.capture.state import StateGuard
+from flopmeter.capture.surroundings import restoring_surroundings
 from flopmeter.capture.trees import tensors_in
 from flopmeter.capture.weightless.copies import WeightlessCopy, stand_in_for
 from flopmeter.core.load import Load
@@ -124,7 +125,7 @@ class SideCounter:
             tensors = list(tensors_in(output))
             return [tensors[place] for place in self._outputs]
 
-        with _aside(), torch.set_grad_enabled(form.has_gradients):
+        with _aside(), restoring_surroundings(model), torch.set_grad_enabled(form.has_gradients):
             run_once(call, recorder, bool(self._outputs), starts)
         return recorder.tables(Provenance())
 

@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 from flopmeter._torch import hooks
-from flopmeter._torch.autograd import current_node
+from flopmeter._torch.autograd import current_node, next_sequence_number
 
-current_backward, has_modes = hooks.current_backward, hooks.has_modes
+current_backward, has_modes, nodes_made = hooks.current_backward, hooks.has_modes, next_sequence_number
+tables_of_children = hooks.tables_of_children
 
 
 class Listener(Protocol):
@@ -25,6 +26,9 @@ class Listener(Protocol):
         """If not, the module's children are the outermost calls."""
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def expect(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A call whose end will not be seen."""
 
     def returned(self, output: Any) -> None: ...
 
@@ -71,6 +75,42 @@ class OutermostCalls:
     def _hide(self, *_: object) -> None:
         """Code compiled with a global hook would be compiled again without it."""
         hooks.global_pre_hooks.pop(self._id, None)
+        try:
+            is_ours = self._running is None and threading.get_ident() == self._thread
+            if is_ours and (call := hooks.call_being_compiled()) is not None and self.follow_directly(call[0]):
+                self._listener.expect(*call)
+        except Exception as error:
+            self._on_fault(error)
+
+    def follow_directly(self, module: nn.Module) -> bool:
+        """`compile()` on one of torch's own classes compiles the code that runs hooks, so none can see its calls."""
+        own = hooks.compiled_call(module)
+        if own is None or getattr(own, "watcher", None) is self or not self._listener.wants(module):
+            return False
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or threading.get_ident() != self._thread or self._running is not None:
+                return own(*args, **kwargs)
+            output = None
+            self._started(module, args, kwargs)
+            try:
+                output = own(*args, **kwargs)
+            finally:
+                self._after(module, args, output)
+            return output
+
+        call.watcher = self  # type: ignore[attr-defined]
+        hooks.set_compiled_call(module, call)
+        return True
+
+    def _started(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._running, self._is_recompute = module, current_node() is not None
+        hooks.global_pre_hooks.pop(self._id, None)
+        try:
+            if not self._is_recompute:
+                self._listener.called(module, args, kwargs)
+        except Exception as error:
+            self._on_fault(error)
 
     def _unhide(self, *_: object) -> None:
         if self._thread is not None and self._running is None:
@@ -82,11 +122,8 @@ class OutermostCalls:
         try:
             if not self._listener.wants(module):
                 return
-            self._running, self._is_recompute = module, current_node() is not None
-            del hooks.global_pre_hooks[self._id]
             hooks.add_post_hook(module, self._id, self._after)
-            if not self._is_recompute:
-                self._listener.called(module, args, hooks.keywords_of_the_call())
+            self._started(module, args, hooks.keywords_of_the_call())
         except Exception as error:
             self._on_fault(error)
 
@@ -119,6 +156,11 @@ class OutermostCalls:
 
     for _hook in (_before, _after, _before_step, _after_step):
         hooks.never_compile(_hook)
+
+
+def is_usual_backward() -> bool:
+    """Called inside one: whether it makes every gradient, and no graph of its own."""
+    return hooks.makes_every_gradient() and not torch.is_grad_enabled()
 
 
 def prepare_process() -> None:

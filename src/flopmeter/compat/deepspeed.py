@@ -29,7 +29,7 @@ from flopmeter.core.rows import Row
 from flopmeter.results.report import Report
 
 _PER_ELEMENT = {"batch norm": 2, "layer norm": 5, "group norm": 5, "dropout": 0}
-_PER_ELEMENT |= dict.fromkeys(("softmax", "pool", "gelu", "relu", "silu"), 1)
+_PER_ELEMENT |= dict.fromkeys(("softmax", "pool", "gelu", "relu", "leaky relu", "silu"), 1)
 
 
 class FlopsProfiler:
@@ -87,7 +87,7 @@ class FlopsProfiler:
         return duration_to_string(seconds) if as_string else seconds
 
     def get_total_params(self, as_string: bool = False) -> int | str:
-        return params_to_string(views.trainable(self.model)) if as_string else views.trainable(self.model)
+        return params_to_string(views.parameters(self.model)) if as_string else views.parameters(self.model)
 
     def print_model_profile(
         self,
@@ -111,7 +111,9 @@ class FlopsProfiler:
         types = {module.name: module.type for module in report.modules}
 
         def flops(row: Row) -> int:
-            theirs = 0 if views.is_bias(row, types) else views.by_convention(row, _PER_ELEMENT)
+            theirs = (
+                0 if views.is_bias(row, types) else views.by_convention(row, _PER_ELEMENT, types.get(row.module, ""))
+            )
             return row.cost.dense_flops if theirs is None else theirs
 
         def macs(row: Row) -> int:
@@ -164,7 +166,7 @@ def get_model_profile(
     ignore_modules: Sequence[type] | None = None,
     mode: str = "forward",
 ) -> tuple[int | str, int | str, int | str]:
-    """The FLOPs, MACs and trainable parameters of one call in eval mode. `input_shape` includes the batch."""
+    """The FLOPs, MACs and parameters of one call in eval mode. `input_shape` includes the batch."""
     if mode not in ("forward", "generate"):
         raise InputError(f'mode is "forward" or "generate", not {mode!r}. flopmeter.count(..., backward=True) trains.')
     if input_shape is None and not len(args) and not kwargs:

@@ -48,7 +48,7 @@ def params_to_string(params_num: float, units: str | None = None, precision: int
 def model_profile(model: nn.Module, amounts: Amounts, step: int, depth: int, top: int, is_detailed: bool) -> str:
     flops, seconds = amounts.flops[ROOT], amounts.seconds[ROOT]
     summary = {
-        "params per GPU": params_to_string(views.trainable(model)),
+        "params per GPU": params_to_string(views.parameters(model)),
         "fwd MACs per GPU": macs_to_string(amounts.macs[ROOT]),
         "fwd flops per GPU": number_to_string(flops),
         "fwd latency": duration_to_string(seconds),
@@ -70,7 +70,7 @@ def aggregated_profile(model: nn.Module, amounts: Amounts, depth: int, top: int)
     lines = [f"Top {top} modules in terms of params, MACs or fwd latency at different model depths:"]
     for level in range(max(levels, 1)):
         figures = [
-            (type(module).__name__, views.trainable(module), amounts.macs[name], amounts.seconds.get(name, 0.0))
+            (type(module).__name__, views.parameters(module), amounts.macs[name], amounts.seconds.get(name, 0.0))
             for name, module in modules
             if name.count(".") == level
         ]
@@ -86,13 +86,13 @@ def aggregated_profile(model: nn.Module, amounts: Amounts, depth: int, top: int)
 
 
 def _detailed(model: nn.Module, amounts: Amounts) -> str:
-    params = views.trainable(model)
+    params = views.parameters(model)
 
     def share(part: float, whole: float) -> str:
         return f"{round(100 * part / whole, 2) if whole else 0:g}%"
 
     def describe(name: str, module: nn.Module) -> str:
-        own, macs, seconds = views.trainable(module), amounts.macs[name], amounts.seconds.get(name, 0.0)
+        own, macs, seconds = views.parameters(module), amounts.macs[name], amounts.seconds.get(name, 0.0)
         parts = (
             f"{params_to_string(own)} = {share(own, params)} Params",
             f"{macs_to_string(macs)} = {share(macs, amounts.macs[ROOT])} MACs",

@@ -19,7 +19,15 @@ from flopmeter.core.precision import element_bytes
 from flopmeter.core.rows import Row
 from flopmeter.results.report import Report
 
-_PER_ELEMENT = {"relu": 0, "relu backward": 0, "gelu": 8, "gelu backward": 17, "sigmoid": 3, "softmax": 3}
+_PER_ELEMENT = {
+    "relu": 0,
+    "leaky relu": 0,
+    "relu backward": 0,
+    "gelu": 8,
+    "gelu backward": 17,
+    "sigmoid": 3,
+    "softmax": 3,
+}
 _PER_ELEMENT |= dict.fromkeys(("batch norm", "layer norm", "batch norm backward", "layer norm backward"), 8)
 _IN_EVAL = {"batch norm": 4}
 

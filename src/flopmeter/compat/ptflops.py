@@ -24,6 +24,7 @@ _PER_ELEMENT = {
     "gelu": 2,
     "pool": 2,
     "silu": 1,
+    "leaky relu": 1,
     "softmax": 1,
 }
 _MAC_UNITS = {"GMac": 1e9, "MMac": 1e6, "KMac": 1e3}
@@ -54,7 +55,7 @@ def get_model_complexity_info(
     input_constructor: Callable[[tuple[int, ...]], Any] | None = None,
     ost: TextIO | None = None,
     verbose: bool = False,
-    ignore_modules: Sequence[type] = (),
+    ignore_modules: Sequence[Any] = (),
     custom_modules_hooks: Mapping[Any, Any] | None = None,
     backend: str | FLOPS_BACKEND = FLOPS_BACKEND.PYTORCH,
     flops_units: str | None = None,
@@ -76,15 +77,23 @@ def get_model_complexity_info(
     views.warn_if_incomplete(report)
     types = {module.name: module.type for module in report.modules}
 
+    kinds = [kind for kind in ignore_modules if isinstance(kind, type)]
+    ops = {str(op) for op in ignore_modules if name == "aten"}
+
     def macs_of(row: Row) -> int:
+        if row.op in ops:
+            return 0
         if row.kind == "matmul":
             return row.cost.dense_flops // 2
         if views.is_bias(row, types) or "conv" in row.op:
             return row.cost.flops
-        return views.by_convention(row, _PER_ELEMENT if name == "pytorch" else {}) or 0
+        return views.by_convention(row, _PER_ELEMENT if name == "pytorch" else {}, types.get(row.module, "")) or 0
 
-    samples = max(len(batch), 1) if args else 1
-    macs = {module: n // samples for module, n in views.module_totals(report, macs_of, ignore_modules, model).items()}
+    samples = max(len(batch), 1) if args and name == "pytorch" else 1
+    macs = {
+        module: n // samples
+        for module, n in views.module_totals(report, macs_of, kinds if ops else ignore_modules, model).items()
+    }
     total, params = macs.get(ROOT, 0), views.trainable(model)
 
     def describe(module_name: str, module: nn.Module) -> str:

@@ -28,7 +28,8 @@ _FAMILIES = {
     "pool": ("pool",),
     "dropout": ("dropout",),
     "gelu": ("gelu",),
-    "relu": ("relu", "threshold", "hardtanh", "elu"),
+    "leaky relu": ("leaky_relu", "hardtanh"),
+    "relu": ("relu", "threshold", "elu"),
     "silu": ("silu",),
     "sigmoid": ("sigmoid",),
 }
@@ -41,9 +42,12 @@ def family_of(row: Row) -> str:
     return "" if row.kind == "matmul" else family + " backward" * ("backward" in name and bool(family))
 
 
-def by_convention(row: Row, per_element: PerElement) -> int | None:
+def by_convention(row: Row, per_element: PerElement, module_type: str = "") -> int | None:
     """The tool's own figure for each input element, or None if it has none for this op."""
-    times = per_element.get(family_of(row))
+    family = family_of(row)
+    if row.cost.dense_flops:  # these run as other ops: a mean, and a batch norm
+        family = "pool" if "AvgPool" in module_type else "group norm" if "InstanceNorm" in module_type else family
+    times = per_element.get(family)
     return None if times is None or not row.shapes else times * row.cost.calls * math.prod(row.shapes[0])
 
 
@@ -81,6 +85,10 @@ def named_modules(model: nn.Module, name: str = ROOT) -> Iterator[tuple[str, nn.
     yield name, (model := unwrapped(model))
     for own, child in model.named_children():
         yield from named_modules(child, child_of(name, own))
+
+
+def parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def trainable(module: nn.Module) -> int:

@@ -52,7 +52,8 @@ class RooflineChart(NamedTuple):
 
 def roofline_chart(device: Device, parts: Iterable[tuple[str, Sequence[Row], float | None]]) -> RooflineChart:
     """Each part is a name, its rows, and its seconds if they were measured."""
-    found, precisions, is_measured, whole = [], {}, False, 0.0
+    precisions: dict[str, None] = {}
+    found, is_measured, whole = [], False, 0.0
     for name, rows, seconds in parts:
         precisions |= dict.fromkeys(products_by_precision(rows))
         flops, moved = sum(map(unavoidable_flops, rows)), sum(row.cost.bytes for row in rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import threading
 from collections.abc import Callable
@@ -48,24 +49,33 @@ class GenerationMeter(ServingMeter):
             )
         self.requests: collections.deque[RequestCost] = collections.deque(maxlen=_MOST_REQUESTS)
         self._numbers, self._calls, self._undo = itertools.count(), threading.local(), contextlib.ExitStack()
+        self._model = generator
         self._wrap(generator, "generate", self._generate)
         self._wrap(generator, "prepare_inputs_for_generation", self._prepare)
         with self.notes.catching():
             self._undo.enter_context(watching_batches(generator, self, self.requests.append))
 
     def _wrap(self, model: nn.Module, name: str, around: Callable[..., Any]) -> None:
-        """These two are never compiled, as a hook on the model's own call would be."""
+        """These two run on the host even when the model's own call is compiled."""
         own, before = getattr(model, name), vars(model).get(name)
-        vars(model)[name] = functools.wraps(own)(functools.partial(around, own))
-        self._undo.callback(lambda: vars(model).pop(name) if before is None else vars(model).update({name: before}))
+        vars(model)[name] = _Wrapped(own, around)
+        self._undo.callback(
+            lambda: vars(model).pop(name, None) if before is None else vars(model).update({name: before})
+        )
 
     def _generate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer, self._calls.now = getattr(self._calls, "now", None), (call := _Call(self))
+        outer = getattr(self._calls, "now", None)
+        self._calls.now = call = _Call(self) if outer is None else None
+        if outer is not None or kwargs.get("assistant_model") is not None:
+            self.notes.warn("An assistant's drafting is not counted, so the figures are lower bounds.")
         self.wake()
         try:
-            result = own(*args, **kwargs)
+            with self._model.register_forward_pre_hook(self._forward, with_kwargs=True):
+                result = own(*args, **kwargs)
         finally:
             self._calls.now = outer
+        if call is None:
+            return result
         with self.notes.catching():
             self.peaks.wait()
             self.requests.extend(call.finish(self._numbers))
@@ -79,6 +89,12 @@ class GenerationMeter(ServingMeter):
                 call.next_step(inputs)
         return inputs
 
+    def _forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Sees what adapters add to the prepared inputs, and the further calls that guidance makes."""
+        if not torch.compiler.is_compiling() and (call := getattr(self._calls, "now", None)) is not None:
+            with self.notes.catching():
+                call.running(kwargs | {"input_ids": args[0]} if args else kwargs)
+
     def close(self) -> None:
         self._undo.close()
         super().close()
@@ -87,16 +103,38 @@ class GenerationMeter(ServingMeter):
         return self
 
 
+class _Wrapped:
+    """A method with a meter around it. A copy of the model, or a saved one, gets the method alone."""
+
+    def __init__(self, own: Any, around: Callable[..., Any]) -> None:
+        self.__wrapped__, self._around = own, around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        own = inspect.unwrap(self.__wrapped__, stop=inspect.ismethod)
+        return functools.partial, (own.__func__, own.__self__) if inspect.ismethod(own) else (own,)
+
+
 class _Call:
     """One `generate()`. A step is entered when it is over, since its inputs may still be changed before it runs."""
 
     def __init__(self, meter: ServingMeter) -> None:
         self._meter, self._steps, self._padding = meter, RequestSteps(), Padding()
         self._inputs: dict[str, Any] | None = None
-        self._rows = self._new = self._cached = 0
+        self._rows = self._new = self._cached = self._length = 0
+        self._has_run = True
+
+    def running(self, inputs: dict[str, Any]) -> None:
+        if not self._has_run:  # these take the place of the prepared ones
+            self._inputs = None
+        self.next_step(inputs)
+        self._has_run = True
 
     def next_step(self, inputs: dict[str, Any]) -> None:
         self._end_step()
+        self._has_run = False
         tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
         cache = next(
             (inputs[name] for name in ("cache", "past_key_values", "cache_params") if inputs.get(name) is not None),
@@ -104,13 +142,10 @@ class _Call:
         )
         self._inputs, self._cached = inputs, self._length_of(cache)
         self._rows, self._new = tokens.shape[:2]
-        mask = inputs.get("attention_mask")
-        if not self._steps.count and isinstance(mask, torch.Tensor) and mask.ndim == 2:
-            self._padding.see(mask[:, -self._new :])
 
     def _length_of(self, cache: Any) -> int:
         """A static cache keeps its length on the device, and a recurrent one keeps none."""
-        expected = self._cached + self._new
+        expected = self._length
         try:
             length = 0 if cache is None else cache.get_seq_length()
         except (AttributeError, ValueError):
@@ -125,6 +160,9 @@ class _Call:
             is_prefill = not self._steps.count or (
                 self._steps.is_prefilling and self._new > logits and self._cached > 0
             )
+            mask, self._length = inputs.get("attention_mask"), self._cached + self._new
+            if not self._steps.count and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+                self._padding.see(mask[:, -self._new :])
             self._steps.add(self._new, self._cached, logits, is_prefill)
             requests = Requests([self._new] * rows, [self._cached] * rows, rows * logits)
             self._meter.add(Batch(prefills=requests) if is_prefill else Batch(decodes=requests))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
@@ -49,7 +50,8 @@ class MeterCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
         self._logged.begin_step()
         if getattr(module, "_compiler_ctx", None) and module.automatic_optimization:  # no hook sees into it
             with self._logged.catching(), trainer.precision_plugin.train_step_context():
-                self._source.expect(module, "training_step", (batch, index))
+                takes = len(inspect.signature(module.training_step).parameters)
+                self._source.expect(module, (batch, index)[:takes], {}, "training_step")
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         if (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 import time
@@ -15,6 +16,7 @@ from torch import nn
 
 from flopmeter.api.aside import Form, Outputs, Passes, SideCounter, Sizes
 from flopmeter.capture.modules import type_name
+from flopmeter.capture.outermost import nodes_made, tables_of_children
 from flopmeter.capture.platforms import as_if_on
 from flopmeter.capture.weightless.copies import WeightlessCopy, unwrapped, weightless_copy
 from flopmeter.core.errors import summarise
@@ -36,6 +38,7 @@ class Counting:
     def __init__(self, stopped: Callable[[], contextlib.AbstractContextManager[None]], notes: Notes) -> None:
         self.notes = notes
         self.is_active = False
+        self.nodes = 0  # the autograd nodes that counts have made
         self._stopped = stopped
         self._counts, self._spent, self._since = 0, 0.0, time.perf_counter()
 
@@ -45,12 +48,12 @@ class Counting:
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        start, self.is_active = time.perf_counter(), True
+        start, nodes, self.is_active = time.perf_counter(), nodes_made(), True
         try:
             with self._stopped():
                 yield
         finally:
-            self.is_active = False
+            self.is_active, self.nodes = False, self.nodes + nodes_made() - nodes
             self._counts, self._spent = self._counts + 1, self._spent + time.perf_counter() - start
 
 
@@ -59,14 +62,25 @@ class Model:
 
     def __init__(self, module: nn.Module, counting: Counting) -> None:
         self.parameters = list(module.parameters())
-        weakref.finalize(module, self.parameters.clear).atexit = False
-        self.was_called = False
+        self.backward_passes = 0
+        self._tables = tables_of_children(module)
+        self._children = self._children_now()
+        for held in (self.parameters, self._tables, self._children):
+            weakref.finalize(module, held.clear).atexit = False
         config = getattr(unwrapped(module), "config", None)
         self.name = str(getattr(config, "name_or_path", "") or type_name(module).removeprefix("FSDP"))
         self.counting = counting
         self.recent: dict[int, Passes] = {}  # by the size of a call's largest input, for estimates
         self._copies: dict[object, WeightlessCopy | str] = {}
         self._variants: dict[object, Variant] = {}
+
+    def _children_now(self) -> list[nn.Module]:
+        return [*itertools.chain.from_iterable(map(dict.values, self._tables))]
+
+    @property
+    def is_current(self) -> bool:
+        """False once a layer has been added or replaced."""
+        return self._children_now() == self._children
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
@@ -107,7 +121,7 @@ class Variant:
     def passes(self, call: Call, outputs: Outputs) -> Passes | None:
         """With no `outputs`, only the forward pass is meant."""
         known = self._passes.get((call.sizes, outputs))
-        if known is None and not self.failure:
+        if known is None and not self.failure and min(outputs, default=0) >= 0:
             _make_room(self._passes, _MOST_SIZES)
             known = self._counted(call, outputs)
             if known is not None:

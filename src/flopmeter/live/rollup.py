@@ -19,7 +19,7 @@ from flopmeter.live.run_reader import run_files, stretches, summed
 
 _AGO = re.compile(r"(\d{1,5})([hdw])")
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
-_CHANGE_THE_FIGURES = ("lower bound", "upper bound", "above 100%")
+_CHANGE_THE_FIGURES = ("lower bound", "upper bound", "above 100%", "estimate", "Metering failed")
 _MOST_NOTES = 10
 
 

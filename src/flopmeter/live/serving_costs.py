@@ -95,7 +95,7 @@ class ServingCosts:
         """Everything that was added since this was last asked."""
         prefill, whole, steps, self._steps = self._prefills.take(), self._decodes.take(), self._steps, {}
         whole.update(prefill)
-        per_step: Counter[Factor] = Counter(self._formula.experts_hit(0), step=0)
+        per_step: Counter[Factor] = Counter(self._formula.experts_hit(0) | {"step": 0})
         for tokens, times in steps.items():
             once = self._formula.experts_hit(tokens, self._replicas) | {"step": int(tokens > 0)}
             per_step.update({name: value * times for name, value in once.items()})

@@ -62,8 +62,7 @@ class FoundSteps(WatchedSource):
         if is_first:
             self._windows.forget_steps()
             self._windows.outlets.name_as(step="optimizer", workload="training")
-        is_timed, step = not self.is_recording, self.take_step({})
-        models = step.kind[0]
+        models = self.open_models
         is_new_job = optimizer not in self._known and self._rounds > 1 and models.isdisjoint(self._models_before)
         starts_round = optimizer in self._round or not self._round or is_new_job
         if starts_round:
@@ -71,6 +70,8 @@ class FoundSteps(WatchedSource):
             self._rounds += 1
         self._round.add(optimizer)
         self._known.add(optimizer)
+        # A later optimizer of the same step trains on the same samples.
+        is_timed, step = not self.is_recording, self.take_step({} if starts_round else {"tokens": 0, "samples": 0})
         self._models_before, self._turn_began = models, self._windows.stopwatch.now()
         self._windows.add(step, is_timed, int(starts_round))
         if is_first:

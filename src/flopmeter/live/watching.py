@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import inspect
 import itertools
 import math
 import sys
@@ -17,21 +15,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopmeter.api.aside import Form, Outputs, optimizer_load
-from flopmeter.capture.outermost import OutermostCalls, current_backward, prepare_process
+from flopmeter.api.aside import Form, Outputs
+from flopmeter.capture.outermost import (
+    OutermostCalls,
+    current_backward,
+    is_usual_backward,
+    nodes_made,
+    prepare_process,
+    runs_optimised_code,
+)
 from flopmeter.capture.platforms import autocast_precision
 from flopmeter.capture.signatures import Flattened
 from flopmeter.capture.trees import tensors_in
 from flopmeter.core.load import Load, total_load
 from flopmeter.live.models import Call, Counting, Model, amounts_of
+from flopmeter.live.optimizers import Stepper, Steppers
 from flopmeter.live.padding import Padding
-from flopmeter.live.real_steps import RealSteps, Step
+from flopmeter.live.real_steps import UNUSUAL_BACKWARD, VARIES, RealSteps, Step
+from flopmeter.live.sameness import Sameness
 from flopmeter.live.sources import Source, with_stated_amounts
 from flopmeter.live.windows import Windows
 
 _MOST_OUTPUTS = 32
 _MOST_STEPS = 4096
-_UNSEEN_SHARE = 0.01  # a lone temperature or scale may well belong to no model
+_ODD_BY_CHANCE = 2
+_ENOUGH_AGREEMENTS = 6  # then other ops mean the same work, as when experts are run in a loop
 
 
 class WatchedSource(Source):
@@ -46,14 +54,13 @@ class WatchedSource(Source):
         self._devices: tuple[torch.device, ...] = ()
         self._padding = Padding()
         self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
-        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._optimizer_loads: list[Load] = []
-        self._trained: list[tuple[int, ...]] = []  # for each optimizer, the ids of its larger parameters
+        self._steppers, self._sameness = Steppers(self._counting), Sameness()
+        self._notes, self._nodes_before, self._odd_steps = windows.notes, -1, 0
+        self._companies: list[object] = []
         self._side_loads: dict[Step, Load | None] = {}
-        self._coverage: dict[object, bool] = {}
         self._forward: list[Call] = []
         self._backward: dict[tuple[int, int], tuple[Call, list[int]]] = {}
-        self._stepped: list[int] = []
+        self._stepped: list[Stepper] = []
         self._running: Call | None = None
         self._numbers = itertools.count()
         self._was_hidden = self._has_begun = False
@@ -61,6 +68,8 @@ class WatchedSource(Source):
         self._given = None if model is None else self._model_of(model)
         self._main = self._given
         prepare_process()
+        for module in () if model is None else model.modules():
+            self.calls.follow_directly(module)
 
     @property
     def model(self) -> str:  # type: ignore[override]
@@ -84,6 +93,10 @@ class WatchedSource(Source):
         return self._counting.is_active
 
     @property
+    def open_models(self) -> frozenset[object]:
+        return frozenset(call.variant.model for call in self._forward)
+
+    @property
     def open_passes(self) -> int:
         return len(self._forward) + len(self._backward)
 
@@ -93,6 +106,7 @@ class WatchedSource(Source):
             self._has_begun = True
             self.real.check_next()
         self.record_if_wanted()
+        self._nodes_before = nodes_made() - self._counting.nodes
 
     def look_away(self) -> None:
         self.calls.stop()
@@ -118,29 +132,62 @@ class WatchedSource(Source):
 
     def take_step(self, sizes: dict[str, Any]) -> Step:
         """All that has been seen since the last one."""
+        nodes = nodes_made() - self._counting.nodes
         recorder = self.real.stop() if self.real.is_recording else None
-        passes = [(call, tuple(sorted(outputs))) for call, outputs in self._backward.values()]
-        passes += [(call, ()) for call in self._forward]
-        optimizers = tuple(self._stepped)
-        self._forward, self._backward, self._stepped = [], {}, []
-        # A count runs compiled code eagerly, and so shows calls that the steps around it hide.
-        self._was_hidden = (recorder is not None and self._was_hidden) or self._is_hidden(passes, optimizers)
-        step = Step(() if self._was_hidden else tuple(passes), optimizers, tuple(sizes.items()), self._was_hidden)
+        step = self._seen(sizes, recorder is not None)
         side = self._side_loads.get(step)
         if side is None and step not in self._side_loads:
             if len(self._side_loads) >= _MOST_STEPS:
                 self._side_loads.clear()
             side = self._side_loads[step] = self._side_load(step)
+            self._note_models(step)
         if recorder is not None:
             self.real.learn(recorder, step, side)
-        if side is None or self.real.distrusted:
-            self.real.note_step(step, side)
+        self.real.note_step(step, side)
+        before, self._nodes_before = self._nodes_before, nodes_made() - self._counting.nodes
+        is_comparable = recorder is None and before >= 0 and self.real.agreements <= _ENOUGH_AGREEMENTS
+        if is_comparable and (sameness := self._sameness.of(step, nodes - before)) != "usual":
+            return self._unusual(step, has_changed=sameness == "changed")
         return step
 
+    def _seen(self, sizes: dict[str, Any], was_recorded: bool) -> Step:
+        passes = [(call, _outputs_of(places)) for call, places in self._backward.values()]
+        for call, _ in passes:
+            call.variant.model.backward_passes += 1
+        passes += [(call, ()) for call in self._forward]
+        steppers, self._forward, self._backward, self._stepped = tuple(self._stepped), [], {}, []
+        unexplained = [one for one in steppers if not one.follows_a_backward_pass(self._models.values())]
+        is_hidden = bool(unexplained) or not (passes or steppers)
+        if (is_hidden or (was_recorded and self._was_hidden)) and runs_optimised_code():
+            is_hidden, passes = True, []  # a count runs compiled code eagerly, and shows calls that other steps hide
+        self._was_hidden = is_hidden
+        return Step(tuple(passes), steppers, tuple(sizes.items()), is_hidden)
+
+    def _note_models(self, step: Step) -> None:
+        """A model that joins the training may be used in ways that its calls do not show."""
+        classes = sorted(model.name for model in {call.variant.model for call, _ in step.passes})
+        if any(outputs for _, outputs in step.passes) and classes not in self._companies and self.real.can_count:
+            self._companies.append(classes)
+            if len(self._companies) > 1:
+                self.real.check_next()
+
+    def _unusual(self, step: Step, has_changed: bool) -> Step:
+        if runs_optimised_code():  # compiling makes nodes too
+            return step
+        self._odd_steps += 1
+        if (has_changed or self._odd_steps > _ODD_BY_CHANCE) and self.real.can_count:
+            self._models.clear()  # an attribute may have changed what a model does
+            self.real.check_next()
+        return step._replace(is_odd=True)
+
     def load(self, key: Step) -> Load | None:
-        load = self.real.load(key, self._side_loads[key] if key in self._side_loads else self._side_load(key))
+        step = key._replace(is_odd=False)
+        load = self.real.load(step, self._side_loads[step] if step in self._side_loads else self._side_load(step))
         if load is None:
             return None
+        if key.is_odd and self.real.agreements <= _ENOUGH_AGREEMENTS:
+            self._notes.warn(VARIES)
+            load = replace(load, is_estimate=True)
         calls = [call for call, outputs in key.passes if not outputs]
         # A teacher or a discriminator sees the same samples again.
         first = [call for call in calls if call.variant.model is calls[0].variant.model]
@@ -158,7 +205,9 @@ class WatchedSource(Source):
         return not self.looks_through(module)
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> None:
-        model, inputs = self._models.get(module) or self._model_of(module), Flattened(args, kwargs)
+        model, inputs = self._models.get(module), Flattened(args, kwargs)
+        if model is None or not model.is_current:
+            model = self._model_of(module)
         device = model.parameters[0].device
         if device.type == "meta" and all(tensor.is_meta for tensor in inputs.tensors):
             return
@@ -167,9 +216,6 @@ class WatchedSource(Source):
         self._running = Call(variant, tuple(inputs.sizes), *amounts_of(inputs.tensors, kwargs))
         self._forward.append(self._running)
         self._padding.see(kwargs.get("attention_mask"))
-        if not model.was_called:
-            model.was_called = True
-            self._coverage.clear()
         if self._main is None or (self._main is not self._given and not self._main.parameters):
             self._main = model
 
@@ -184,36 +230,30 @@ class WatchedSource(Source):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(functools.partial(self._reached, number, call, place, tensor.output_nr))
 
-    def expect(self, module: nn.Module, method: str, args: tuple[Any, ...]) -> None:
-        """A call that no hook will see, whose first output gets a backward pass."""
-        takes = len(inspect.signature(getattr(module, method)).parameters)
-        self.called(module, args[:takes], {}, method)
-        if self._running is not None:
+    def expect(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "") -> None:
+        """A call whose end no hook will see. If it has gradients, its first output gets a backward pass."""
+        self.called(module, args, kwargs, method)
+        if self._running is not None and torch.is_grad_enabled():
             self._backward[next(self._numbers), -1] = self._running, [0]
         self._running = None
 
     def _reached(self, number: int, call: Call, place: int, slot: int, gradients: tuple[Any, ...]) -> None:
         self.last_seen = math.inf  # its end is not seen
         if gradients[slot] is not None:
-            self._backward.setdefault((number, current_backward()), (call, []))[1].append(place)
+            self._backward.setdefault((number, current_backward()), (call, []))[1].append(
+                place if is_usual_backward() else -1
+            )
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._counting.is_active:
-            return
-        if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = len(self._optimizer_loads)
-            self._trained.append(_larger(p for g in optimizer.param_groups for p in g["params"] if p.grad is not None))
-            self._optimizer_loads.append(Load())
-            with self._counting.off_the_clock(), contextlib.suppress(Exception):  # a real count may still show it
-                self._optimizer_loads[-1] = optimizer_load(optimizer) or Load()
-        self._stepped.append(self._optimizers[optimizer])
+        if not self._counting.is_active:
+            self._stepped.append(self._steppers.of(optimizer))
 
     def _model_of(self, module: nn.Module) -> Model:
         self._models[module] = model = Model(module, self._counting)
         return model
 
     def _side_load(self, step: Step) -> Load | None:
-        loads = [self._optimizer_loads[number] for number in step.optimizers]
+        loads = [stepper.load for stepper in step.optimizers]
         for call, outputs in step.passes:
             passes = call.variant.passes(call, outputs)
             if passes is None:
@@ -221,23 +261,10 @@ class WatchedSource(Source):
             loads.append(passes.backward if outputs else passes.forward)
         return None if step.is_hidden else total_load(loads)
 
-    def _is_hidden(self, passes: list[tuple[Call, Outputs]], optimizers: tuple[int, ...]) -> bool:
-        """Whether an optimizer trained weights that no model seen so far holds, or nothing was seen at all."""
-        if optimizers not in self._coverage:
-            held = {
-                id(parameter) for model in self._models.values() if model.was_called for parameter in model.parameters
-            }
-            trained = filter(None, (self._trained[number] for number in optimizers))
-            self._coverage[optimizers] = any(held.isdisjoint(parameters) for parameters in trained)
-        # A second optimizer may step straight after the first, with no call between.
-        return self._coverage[optimizers] or not (passes or optimizers)
+
+def _outputs_of(places: list[int]) -> Outputs:
+    return UNUSUAL_BACKWARD if -1 in places else tuple(sorted(places))
 
 
 def _watched_outputs(output: Any) -> Iterable[tuple[int, torch.Tensor]]:
     return enumerate(itertools.islice(tensors_in(output), _MOST_OUTPUTS))
-
-
-def _larger(parameters: Iterable[torch.Tensor]) -> tuple[int, ...]:
-    listed = list(parameters)
-    least = _UNSEEN_SHARE * max((parameter.numel() for parameter in listed), default=0)
-    return tuple(id(parameter) for parameter in listed if parameter.numel() > least)

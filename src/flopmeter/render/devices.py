@@ -15,7 +15,7 @@ from flopmeter.render.columns import columns, wrapped
 _LISTED = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8")
 
 
-_LONGEST_NAME = 35
+_LONGEST_NAME = 31
 
 
 def listing(devices: Sequence[Device]) -> str:

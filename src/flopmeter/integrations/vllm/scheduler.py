@@ -78,7 +78,7 @@ class Metering:
         threading.Thread(target=self._end_quiet_windows, name="flopmeter", daemon=True).start()
 
     def before_step(self, output: Any) -> None:
-        if self._is_on and getattr(output, "total_num_scheduled_tokens", 0):
+        if self._is_on and getattr(output, "total_num_scheduled_tokens", False):
             self.meter.wake()
 
     def after_step(self, scheduler: Any, output: Any, results: Any) -> None:

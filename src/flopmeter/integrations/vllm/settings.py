@@ -48,7 +48,8 @@ def meter_for(config: Any, log: Callable[[str], object]) -> ServingMeter:
     costs = ServingCosts(llm, quantisation, _cache_factor(config, unseen), parallel.data_parallel_size)
     served = model.served_model_name
     options = {"name": served if isinstance(served, str) else served[0], "log": True} | options
-    meter = ServingMeter(costs, devices=devices, peak=device, **options | {"log": options["log"] and log})
+    options["log"] = options["log"] and log
+    meter = ServingMeter(costs, devices=devices, peak=device, **options)
     engine = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
     meter.outlets.name_as(labels=meter.outlets.identity.labels | {"engine": str(engine)})
     for text in unseen:
