@@ -13,6 +13,7 @@ import torch
 from programs.models import mlp
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import flopmeter as fm
 
@@ -181,3 +182,19 @@ def test_two_threads_count_at_once():
         thread.join()
     assert counts == {rows: 20 * 3 * 2 * rows * 10 * 3 for rows in (3, 5)}
     assert process_state()[:-3] == before
+
+
+def test_a_count_that_starts_while_another_threads_optimizer_runs_its_hooks_breaks_nothing():
+    model, reports = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def count_in_another_thread(*_):
+        thread = threading.Thread(target=lambda: reports.append(fm.count(mlp(), torch.ones(4, 6))))
+        thread.start()
+        thread.join()
+
+    with register_optimizer_step_post_hook(count_in_another_thread), fm.record(model) as recording:
+        model(torch.ones(4, 6)).sum().backward()
+        optimizer.step()
+    assert reports[0].macs == 4 * (60 + 30)
+    assert recording.report.where(phase="optimizer").flops == 2 * 103  # each parameter, less its scaled gradient

@@ -35,6 +35,26 @@ class Failure(NamedTuple):
     inputs: tuple[Shape, ...]
 
 
+_INSTALLED: list[Hooks] = []
+
+
+@contextlib.contextmanager
+def following_optimizers() -> Iterator[None]:
+    """All counts share one pair of hooks, since a step fails if another thread changes them while it runs them."""
+
+    def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        for hooks in _INSTALLED.copy():
+            args, kwargs = hooks.enter_step(optimizer, args, kwargs) or (args, kwargs)
+        return args, kwargs
+
+    def after(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for hooks in _INSTALLED.copy():
+            hooks.leave_step(optimizer)
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
 class Hooks:
     def __init__(self, recorder: Recorder) -> None:
         self.calls = 0
@@ -46,13 +66,12 @@ class Hooks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            register_module_forward_pre_hook(self._enter_module),
-            global_forward_hook(self._leave_module),
-            register_optimizer_step_pre_hook(self._enter_step),
-            register_optimizer_step_post_hook(self._leave_step),
-        ):
-            yield
+        with register_module_forward_pre_hook(self._enter_module), global_forward_hook(self._leave_module):
+            _INSTALLED.append(self)
+            try:
+                yield
+            finally:
+                _INSTALLED.remove(self)
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         seen = self._index.by_id.get(id(module))
@@ -105,7 +124,7 @@ class Hooks:
             declared.charge_module(self._recorder, frame.site, module, args, kwargs, result)
         self._recorder.unseen.check_outputs(result, seen)
 
-    def _enter_step(
+    def enter_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if threading.get_ident() != self._thread:
@@ -113,7 +132,7 @@ class Hooks:
         caller = self._attribution.current()
         module = caller.module
         frame = self._attribution.open(optimizer, caller, self._attribution.site_of(module, "optimizer"))
-        step = Caller(levels_up=1)  # torch's wrapper around `step`
+        step = Caller(levels_up=2)  # torch's wrapper around `step`
 
         def unless_it_raised() -> None:
             """No hook runs after a step that raises, so each op checks that the step is still running."""
@@ -137,6 +156,6 @@ class Hooks:
 
         return forward
 
-    def _leave_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    def leave_step(self, optimizer: torch.optim.Optimizer) -> None:
         if threading.get_ident() == self._thread:
             self._attribution.close(optimizer)

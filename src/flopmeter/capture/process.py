@@ -12,6 +12,7 @@ import torch
 from flopmeter._torch import overrides
 from flopmeter.capture.attention import math_attention
 from flopmeter.capture.higher_order import AUTOGRAD_KERNELS
+from flopmeter.capture.hooks import following_optimizers
 from flopmeter.capture.mode import CountingMode
 
 _lock = threading.Lock()
@@ -30,6 +31,7 @@ def prepared_for_counting() -> Iterator[None]:
                 changes.enter_context(overrides.math_attention_through(math_attention))
                 changes.enter_context(overrides.higher_order_autograd_through(AUTOGRAD_KERNELS))
                 changes.enter_context(overrides.higher_order_ops_reaching(CountingMode))
+                changes.enter_context(following_optimizers())
                 changes.enter_context(_ignoring("Using `torch.compile\\(module\\)` when there are global hooks"))
                 _undo = changes.pop_all()
         _users += 1

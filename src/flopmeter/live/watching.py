@@ -208,7 +208,7 @@ class WatchedSource(Source):
         model, inputs = self._models.get(module), Flattened(args, kwargs)
         if model is None or not model.is_current:
             model = self._model_of(module)
-        device = model.parameters[0].device
+        device = (model.parameters or inputs.tensors)[0].device
         if device.type == "meta" and all(tensor.is_meta for tensor in inputs.tensors):
             return
         form = Form(inputs.structure, method, torch.is_grad_enabled(), autocast_precision(), device)
