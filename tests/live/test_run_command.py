@@ -133,6 +133,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_steps_are_found(tmp_path, name):
     text, steps, products = PROGRAMS[name]
