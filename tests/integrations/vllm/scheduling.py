@@ -14,6 +14,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 METERED = "flopmeter.integrations.vllm.Scheduler"
 BLOCK = 32
+IS_OLD = vllm.__version__ < "0.35"
 
 
 def configured(model, changes=None, **options):
@@ -36,7 +37,7 @@ def scheduler_for(config, blocks=1000):
         kv_cache_config=KVCacheConfig(blocks, [], []),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
-        **{"log_stats" if vllm.__version__ < "0.35" else "collect_stats": True},
+        **{"log_stats" if IS_OLD else "collect_stats": True},
     )
 
 
@@ -50,7 +51,8 @@ def scheduled(scheduler):
     output = scheduler.schedule()
     names = list(output.num_scheduled_tokens)
     sampled = [[] if scheduler.requests[name].is_prefill_chunk else [5] for name in names]
-    return output, ModelRunnerOutput(names, {name: place for place, name in enumerate(names)}, sampled)
+    places = {"req_id_to_index": {name: place for place, name in enumerate(names)}} if IS_OLD else {}
+    return output, ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled, **places)
 
 
 def serve(model, changes=None, breaks=False, **options):

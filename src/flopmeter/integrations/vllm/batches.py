@@ -8,7 +8,8 @@ from flopmeter.live.serving_costs import Batch, Requests
 
 
 class Batches:
-    def __init__(self, has_logits: bool = True) -> None:
+    def __init__(self, has_logits: bool, scores_last_position: bool) -> None:
+        self._unscored = int(not scores_last_position)  # the older model runner leaves a prompt's last position out
         self._has_logits = has_logits
         self._scored_prompts: dict[str, int] = {}  # the lengths of those that ask for prompt_logprobs
 
@@ -37,16 +38,16 @@ class Batches:
         return Batch(self._prefills(output, prefills), decodes, hits) if prefills else Batch(decodes=decodes, hits=hits)
 
     def _prefills(self, output: Any, prefills: list[tuple[str, int]]) -> Requests:
-        """Each chunk gets a row of logits. With `prompt_logprobs`, so does each position but the prompt's last."""
+        """Each chunk gets a row of logits. With `prompt_logprobs`, so does each position of the prompt."""
         scheduled, prompts, rows = output.num_scheduled_tokens, self._scored_prompts, len(prefills)
         for request in output.scheduled_new_reqs:
             if getattr(request.sampling_params, "prompt_logprobs", None) is not None:
-                prompts[request.req_id] = len(request.prompt_token_ids or ())
+                prompts[request.req_id] = len(request.prompt_token_ids or ()) - self._unscored
         for name, cached in prefills if prompts else ():
-            left = prompts.pop(name, 0) - 1 - cached
+            left = prompts.pop(name, 0) - cached
             rows += max(min(scheduled[name], left), 0)
             if left > scheduled[name]:
-                prompts[name] = left + 1 + cached
+                prompts[name] = left + cached
         new, lengths = [scheduled[name] for name, _ in prefills], [cached for _, cached in prefills]
         return Requests(new, lengths, rows * self._has_logits)
 

@@ -71,7 +71,9 @@ class Metering:
         from flopmeter.integrations.vllm.settings import meter_for
 
         self.meter = meter_for(config, lambda line: _LOGGER.info("%s", line))
-        self._batches = Batches(has_logits=config.model_config.runner_type != "pooling")
+        self._batches = Batches(
+            config.model_config.runner_type != "pooling", getattr(config, "use_v2_model_runner", True)
+        )
         self._has_own_estimate = config.observability_config.enable_mfu_metrics
         self._carried, self._carried_at, self._stepped_at = Reading(), 0.0, 0.0
         self._is_on, self._closing = True, threading.Event()
