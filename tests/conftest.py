@@ -22,7 +22,7 @@ torch.set_num_threads(1)
 # Tests whose own programs or expected values need more than torch 2.8 and the transformers of Python 3.10.
 NOT_ON_THE_OLDEST = {
     "grouped_mm_with_idle_expert|grouped, short|grouped gradient": "it has no grouped product for CPUs",
-    "test_a_sparse_gradient|test_a_products_node": "it does not say whether a saved tensor has hooks, so the dense product is counted",
+    "test_a_sparse_gradient|test_a_products_node": "it does not say whether a saved tensor has hooks",
     r"stays_compiled\[fullgraph": "it cannot compile this model whole",
     "test_a_sequential_compiled": "it compiles nothing for a Sequential",
     "test_a_router_with_options": "its transformers has another LongCat",

@@ -265,6 +265,21 @@ def test_a_products_node_keeps_its_left_operand():
     )
 
 
+def test_a_function_that_has_returned_is_told_from_one_that_runs():
+    ended = []
+
+    def running():
+        check = autograd.when_it_has_returned(0, lambda: ended.append(True))
+        check(), (lambda: check())()
+        return check
+
+    check = running()
+    assert not ended
+    with autograd.profiler_range("a range"):
+        check()
+    assert ended
+
+
 def test_narrow_products_run():
     ones = torch.ones(32, 32, dtype=torch.int8)
     assert products.int8_product(ones, ones)().eq(32).all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -37,22 +37,24 @@ def python_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-class Caller:
-    """A function that is running now, which can be asked about later and cheaply."""
+def when_it_has_returned(levels_up: int, then: Callable[[], object]) -> Callable[[], None]:
+    """A cheap check on one of the functions that are running now, which calls `then` if that is no longer so."""
+    code, depth = sys._getframe(levels_up + 1).f_code, 1
 
-    def __init__(self, levels_up: int) -> None:
-        self._code = sys._getframe(levels_up + 1).f_code
-        self._depth = 1
-
-    def is_running(self) -> bool:
+    def check() -> None:
+        nonlocal depth
         try:
-            if sys._getframe(self._depth).f_code is self._code:  # where it was the last time
-                return True
+            if sys._getframe(depth).f_code is code:  # where it was the last time
+                return
         except ValueError:
             pass
-        frames = enumerate(python_frames())
-        self._depth = next((depth - 1 for depth, frame in frames if frame.f_code is self._code), 0)
-        return self._depth > 0
+        frame, depth = sys._getframe().f_back, 1
+        while frame is not None and frame.f_code is not code:
+            frame, depth = frame.f_back, depth + 1
+        if frame is None:
+            then()
+
+    return check
 
 
 def called_from(file_name: str, within: int) -> bool:

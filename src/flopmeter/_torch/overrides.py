@@ -13,6 +13,7 @@ import torch
 Kernel = Callable[..., Any]
 Key = torch._C.DispatchKey
 
+_IS_OLDEST = torch.__version__ < "2.9"
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 
 
@@ -76,7 +77,7 @@ def higher_order_autograd_through(kernels: Mapping[str, Kernel]) -> Iterator[Non
 @contextlib.contextmanager
 def higher_order_ops_reaching(mode: type) -> Iterator[None]:
     """torch 2.8 hands a higher-order op only to the modes that it has a handler for."""
-    ops = list(_higher_order_ops().values()) if torch.__version__ < "2.9" else []
+    ops = list(_higher_order_ops().values()) if _IS_OLDEST else []
 
     def handler(op: Any, active: Any, /, *args: Any, **kwargs: Any) -> Any:
         return active.__torch_dispatch__(op, (), args, kwargs)

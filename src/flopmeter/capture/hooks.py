@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from flopmeter._torch.autograd import Caller
+from flopmeter._torch.autograd import when_it_has_returned
 from flopmeter._torch.tensors import global_forward_hook, is_initialising
 from flopmeter.capture import declared
 from flopmeter.capture.attribution import IGNORED, Frame, Site
@@ -132,14 +133,8 @@ class Hooks:
         caller = self._attribution.current()
         module = caller.module
         frame = self._attribution.open(optimizer, caller, self._attribution.site_of(module, "optimizer"))
-        step = Caller(levels_up=2)  # torch's wrapper around `step`
-
-        def unless_it_raised() -> None:
-            """No hook runs after a step that raises, so each op checks that the step is still running."""
-            if not step.is_running():
-                self._attribution.close(optimizer)
-
-        frame.redirect = unless_it_raised
+        # No hook runs after a step that raises, so each op checks that torch's wrapper around it is still running.
+        frame.redirect = when_it_has_returned(2, functools.partial(self._attribution.close, optimizer))
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._as_forward(kwargs["closure"], module)}
         if len(args) == 2 and callable(args[1]):

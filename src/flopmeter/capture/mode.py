@@ -14,7 +14,7 @@ from flopmeter._torch import autograd, dispatch, overrides
 from flopmeter._torch.tensors import is_fake
 from flopmeter.capture.attribution import Scope, Site
 from flopmeter.capture.entries import Entry, entry_for, free_entry, uses_tf32
-from flopmeter.capture.plans import Plan, key_of
+from flopmeter.capture.plans import Plan, described, key_of
 from flopmeter.capture.platforms import flash_kernel
 from flopmeter.capture.trees import map_tensors, storage_of, tensors_in
 from flopmeter.capture.weightless import answers
@@ -64,7 +64,7 @@ class CountingMode(dispatch.Mode):
         # Symbolic sizes mean something only within their own trace.
         shared = _shared_memory(REGISTRY.revision, torch.get_default_dtype(), recorder.contents.target, flash_kernel())
         self._memory = Memory() if recorder.symbolic else shared
-        self._plans = self._memory.plans
+        self._plans, self._entries, self._free = self._memory.plans, self._memory.entries, self._memory.free
         self._symbolic = recorder.symbolic
         self._guard = recorder.guard
         self._unwritten = recorder.unseen.unwritten
@@ -93,11 +93,14 @@ class CountingMode(dispatch.Mode):
         if plan.is_free:
             is_plain = not (self._symbolic or plan.allocates)
             result = plan.run(*args, **kwargs) if is_plain else self._run_free(plan, args, kwargs)
-            entry = self._memory.free[id(func)]
+            entry = self._free[id(func)]
         else:
             try:
-                key = key_of(plan, args, kwargs, self._symbolic)
-                known = self._memory.entries.get(key)
+                if kwargs or plan.asks_for_gradients or self._symbolic:
+                    key = key_of(plan, args, kwargs, self._symbolic)
+                else:
+                    key = tuple(described(args, plan.ignores_scalars, [plan]))
+                known = self._entries.get(key)
             except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
                 key = known = None
             if known is not None and known.is_ordinary and not (self._unwritten or (plan.written and self._guard)):

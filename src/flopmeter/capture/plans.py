@@ -18,6 +18,7 @@ _FUSED_BACKWARDS = ("attention", "rnn", "lstm", "deform", "batch_norm")
 _CHOICES = ("aten::topk", "aten::argmax", "aten::max", "aten::multinomial")
 _MAKE_OR_COPY_ZEROS = ("aten::zeros", "aten::clone", "aten::_to_copy")
 _DATA_DEPENDENT = frozenset({"dynamic_output_shape", "data_dependent_output"})
+_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN = frozenset({int, bool, float, list, tuple, type(None)})
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _SIGNIFICANT_SCALARS = frozenset({0.0, 1.0, 2.0, float("inf"), float("-inf")})
@@ -67,30 +68,32 @@ class Plan:
 def key_of(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], is_symbolic: bool) -> object:
     """All that a call's cost can depend on, but for the values in its tensors. Raises for odd layouts."""
     key: list[Any] = [plan]
-    _describe(args, plan.ignores_scalars, key)
+    described(args, plan.ignores_scalars, key)
     if kwargs:
         key += kwargs
-        _describe(kwargs.values(), plan.ignores_scalars, key)
+        described(kwargs.values(), plan.ignores_scalars, key)
     if plan.asks_for_gradients:
         key += map(gradient_is_required, tensors_in([args, kwargs]))
     return _with_symbols_hashable(tuple(key)) if is_symbolic else tuple(key)
 
 
-def _describe(values: Iterable[Any], ignores_scalars: bool, key: list[Any]) -> None:
+def described(values: Iterable[Any], ignores_scalars: bool, key: list[Any]) -> list[Any]:
+    """Adds to the key, and returns it."""
     for value in values:
         kind = type(value)
-        if kind is float and ignores_scalars:
-            key.append(value if value in _SIGNIFICANT_SCALARS else kind)
-        elif kind is torch.Tensor or (kind not in _PLAIN and isinstance(value, torch.Tensor)):
+        if kind in _TENSORS or (kind not in _PLAIN and isinstance(value, torch.Tensor)):
             stride = value.stride()
             key += (value.shape, stride, value.dtype, value.is_cpu or value.device)
             if not stride or not stride[-1]:  # as a sparse tensor's are
                 key.append(value.layout)
+        elif kind is float and ignores_scalars:
+            key.append(value if value in _SIGNIFICANT_SCALARS else kind)
         elif kind is list or kind is tuple:
             key += (list, len(value))
-            _describe(value, ignores_scalars, key)
+            described(value, ignores_scalars, key)
         else:
             key += (kind, value)  # 1 == 1.0 == True, and they promote differently
+    return key
 
 
 def _with_symbols_hashable(key: Any) -> Any:
