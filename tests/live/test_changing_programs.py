@@ -1,6 +1,7 @@
 """Programs that a count on the side could miscount, or disturb."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -134,3 +135,35 @@ def test_layers_dropped_at_random_give_an_estimate_that_says_so():
 def test_a_torchscript_model_is_counted_as_it_runs():
     model = nn.Sequential(torch.jit.script(layers(2)))
     assert metered(model, lambda _: model(X).sum()).matmul_flops == STEPS * 5 * PRODUCT
+
+
+@pytest.mark.parametrize("is_torchs", [False, True])
+def test_an_optimizer_that_cannot_be_counted_on_the_side_is_named(is_torchs):
+    class Whitening(torch.optim.SGD):
+        def step(self):
+            return model[0].weight.detach() @ model[0].weight.detach()
+
+    model = layers(1)
+    optimizer = (torch.optim.SGD if is_torchs else Whitening)(model.parameters(), 1e-3)
+    meter = fm.Meter(model, peak=1e15)
+    for step in range(STEPS):
+        with meter.step():
+            model(X).sum().backward()
+            if step % 2:
+                optimizer.step()
+    bounds = [note for note in meter.read().notes if "lower bound" in note]
+    assert ["Whitening" in note for note in bounds] == ([] if is_torchs else [True])
+
+
+def test_a_meter_warns_of_work_that_its_report_missed(caplog):
+    model = layers(1)
+    with fm.record(model) as recording:
+        model(X)
+        thread = threading.Thread(target=model, args=(X,))
+        thread.start()
+        thread.join()
+    meter = fm.Meter(recording.report, peak=1e15)
+    with meter.step():
+        pass
+    meter.read()
+    assert any(line.levelname == "WARNING" and "other threads" in line.getMessage() for line in caplog.records)

@@ -15,10 +15,11 @@ from torch import nn
 
 from flopmeter.capture.modules import Seen, type_name
 from flopmeter.capture.trees import storage_of, tensors_in
+from flopmeter.core.tables import NOT_COUNTED
 
 _UNDISPATCHED = re.compile(r"= (prim::(?:mkldnn_convolution|MKLDNN\w+|oneDNNFusionGroup)|mkldnn_prepacked::\w+_run)")
-_REMEDY = "Its work is not counted: give its cost with flopmeter.declare."
-_THREAD_REMEDY = "Work in other threads is not counted: record inside that thread."
+_REMEDY = f"Its work {NOT_COUNTED} give its cost with flopmeter.declare."
+_THREAD_REMEDY = f"Work in other threads {NOT_COUNTED} record inside that thread."
 
 
 class Unseen:

@@ -74,6 +74,7 @@ class FlopsAnalyzer:
         self.report = count(self.model, *args, kwargs=kwargs, strict=not self.ignore_unknown_ops, **options)
         self.FLOPs_fw, self.FLOPs_bw = (self._flops(self.report.where(phase=p)) for p in ("forward", "backward"))
         self.ignored_ops = set(self.report.unknown)
+        views.warn_of_missed_work(self.report)
         totals = {"Forward": self.FLOPs_fw} | ({"Backward": self.FLOPs_bw} if options else {})
         totals["TOTAL"] = sum(totals.values())
         print(

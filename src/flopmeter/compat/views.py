@@ -16,6 +16,7 @@ from flopmeter.api.record import Recording, record
 from flopmeter.capture.weightless.copies import unwrapped
 from flopmeter.core.errors import InputError
 from flopmeter.core.rows import Row, child_of, is_within, parent_of
+from flopmeter.core.tables import NOT_COUNTED
 from flopmeter.results.report import Report
 
 ROOT = "model"
@@ -125,6 +126,13 @@ def warn_if_incomplete(report: Report) -> None:
     if report.unknown:
         advice = "flopmeter.count shows how to add a rule."
         warnings.warn(f"The total is a lower bound: {', '.join(report.unknown)} had no rule. {advice}", stacklevel=3)
+    warn_of_missed_work(report, stacklevel=4)
+
+
+def warn_of_missed_work(report: Report, stacklevel: int = 3) -> None:
+    for note in report.notes:
+        if NOT_COUNTED in note:
+            warnings.warn(note, stacklevel=stacklevel)
 
 
 def refuse(argument: str, value: Any, replacement: str) -> None:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from flopmeter.core.cost import total
 from flopmeter.core.rows import Row, Shape
 
+NOT_COUNTED = "is not counted:"  # marks a note on missed work, which even the briefest output must show
+
 
 class Parameter(NamedTuple):
     """One parameter tensor, listed once however many modules hold it."""

@@ -17,6 +17,10 @@ from flopmeter.live.models import Counting, Model
 
 _IS_TRAINABLE = operator.attrgetter("requires_grad")
 _UNSEEN_SHARE = 0.01  # a lone temperature or scale may well belong to no model
+_NO_COUNT_ASIDE = (
+    "The optimizer {} cannot be counted on the side. If it skips the steps that are counted as they run, "
+    "its work is missed, and the figures are lower bounds."
+)
 
 
 @dataclass(eq=False)
@@ -55,6 +59,11 @@ class Steppers:
             self._known[optimizer] = stepper = Stepper(
                 trainable, frozenset(id(p) for p in trained if p.numel() > least)
             )
+            load = None
             with self._counting.off_the_clock(), contextlib.suppress(Exception):  # a real count may still show it
-                stepper.load = optimizer_load(optimizer) or Load()
+                load = optimizer_load(optimizer)
+            if load is None:
+                self._counting.notes.add(_NO_COUNT_ASIDE.format(type(optimizer).__name__))
+            else:
+                stepper.load = load
         return stepper

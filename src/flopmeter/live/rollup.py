@@ -14,12 +14,13 @@ from flopmeter.core.errors import InputError, unknown_name
 from flopmeter.core.files import FilePath
 from flopmeter.core.fleet import Fleet, Group, Moment
 from flopmeter.core.reading import Reading, side_by_side
+from flopmeter.core.tables import NOT_COUNTED
 from flopmeter.live.identity import BUILT_IN_LABELS, CALL_STEPS, Identity
 from flopmeter.live.run_reader import run_files, stretches, summed
 
 _AGO = re.compile(r"(\d{1,5})([hdw])")
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
-_CHANGE_THE_FIGURES = ("lower bound", "upper bound", "above 100%", "estimate", "Metering failed")
+_CHANGE_THE_FIGURES = ("lower bound", "upper bound", "above 100%", "estimate", "Metering failed", NOT_COUNTED)
 _MOST_NOTES = 10
 
 

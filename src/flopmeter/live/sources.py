@@ -10,7 +10,7 @@ import torch
 
 from flopmeter.core.errors import InputError
 from flopmeter.core.load import Load
-from flopmeter.core.tables import Tables
+from flopmeter.core.tables import NOT_COUNTED, Tables
 from flopmeter.live.faults import Notes
 from flopmeter.results.formula import whole_size
 from flopmeter.results.report import Report
@@ -103,5 +103,7 @@ def pass_on(tables: Tables, notes: Notes) -> None:
     for op in tables.unknown():
         notes.warn(f"{op} has no rule, so the figures are lower bounds. flopmeter.count shows how to add one.")
     for note in tables.notes:
-        if not note.startswith(_ROUTINE):
+        if NOT_COUNTED in note:
+            notes.warn(note)
+        elif not note.startswith(_ROUTINE):
             notes.add(note)

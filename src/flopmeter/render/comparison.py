@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from flopmeter.core.tables import Tables
+from flopmeter.core.tables import NOT_COUNTED, Tables
 from flopmeter.core.units import format_amount, format_count
 from flopmeter.render.grid import Grid
 
@@ -23,7 +23,7 @@ def grid(counts: Sequence[Tables]) -> Grid:
         )
         rows.append([name, ", ".join(tables.provenance.inputs), *params, *work])
         notes += [f"{name} has ops with no rule: {', '.join(tables.unknown())}."] * bool(bound)
-        notes += [f"{name}: {note}" for note in tables.notes if "upper bound" in note]
+        notes += [f"{name}: {note}" for note in tables.notes if "upper bound" in note or NOT_COUNTED in note]
     modes = {
         tables.provenance.mode: [t.provenance.model for t in counts if t.provenance.mode == tables.provenance.mode]
         for tables in counts
