@@ -13,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from flopmeter._torch.autograd import python_frames
 
+GLOBAL_HOOKS_WARNING = "Using `torch.compile\\(module\\)` when there are global hooks"  # as a pattern
 Hook = Callable[..., None]
 
 global_pre_hooks: dict[int, Hook] = modules._global_forward_pre_hooks

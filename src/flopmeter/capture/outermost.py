@@ -1,4 +1,4 @@
-"""Sees each outermost call of a model, for a few microseconds, and nothing inside it.
+"""Sees each outermost call of a model, and nothing inside it.
 
 One global hook waits for a call. It then takes itself away and leaves a hook for that call's end, so the modules
 inside run as they always do, compiled code never meets a hook, and a model that is saved between calls holds none.
@@ -165,7 +165,7 @@ def is_usual_backward() -> bool:
 
 def prepare_process() -> None:
     """torch warns of global hooks at each call of a compiled module, although this one is gone by then."""
-    warnings.filterwarnings("ignore", "Using `torch.compile\\(module\\)` when there are global hooks")
+    warnings.filterwarnings("ignore", hooks.GLOBAL_HOOKS_WARNING)
 
 
 def runs_optimised_code() -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from flopmeter._torch import overrides
+from flopmeter._torch import hooks, overrides
 from flopmeter.capture.attention import math_attention
 from flopmeter.capture.higher_order import AUTOGRAD_KERNELS
 from flopmeter.capture.hooks import following_optimizers
@@ -32,7 +32,7 @@ def prepared_for_counting() -> Iterator[None]:
                 changes.enter_context(overrides.higher_order_autograd_through(AUTOGRAD_KERNELS))
                 changes.enter_context(overrides.higher_order_ops_reaching(CountingMode))
                 changes.enter_context(following_optimizers())
-                changes.enter_context(_ignoring("Using `torch.compile\\(module\\)` when there are global hooks"))
+                changes.enter_context(_ignoring(hooks.GLOBAL_HOOKS_WARNING))
                 _undo = changes.pop_all()
         _users += 1
     try:

@@ -23,7 +23,7 @@ from flopmeter.core.errors import summarise
 from flopmeter.live.faults import Notes
 from flopmeter.live.sources import pass_on
 
-_IS_TRAINABLE = operator.attrgetter("requires_grad")
+IS_TRAINABLE = operator.attrgetter("requires_grad")
 _TOKEN_TYPES = (torch.int64, torch.int32)
 _MOST_KEPT = 64
 _MOST_SIZES = 4096
@@ -89,7 +89,7 @@ class Model:
         return tuple(place for place in places if place.type != "cpu") or tuple(places)
 
     def variant(self, module: nn.Module, form: Form) -> Variant:
-        state = module.training, tuple(map(_IS_TRAINABLE, self.parameters))
+        state = module.training, tuple(map(IS_TRAINABLE, self.parameters))
         variant = self._variants.get((state, form))
         if variant is None:
             if state not in self._copies:

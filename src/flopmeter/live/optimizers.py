@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,9 +12,8 @@ import torch
 
 from flopmeter.api.aside import optimizer_load
 from flopmeter.core.load import Load
-from flopmeter.live.models import Counting, Model
+from flopmeter.live.models import IS_TRAINABLE, Counting, Model
 
-_IS_TRAINABLE = operator.attrgetter("requires_grad")
 _UNSEEN_SHARE = 0.01  # a lone temperature or scale may well belong to no model
 _NO_COUNT_ASIDE = (
     "The optimizer {} cannot be counted on the side. If it skips the steps that are counted as they run, "
@@ -51,7 +49,7 @@ class Steppers:
         self._known: weakref.WeakKeyDictionary[Any, Stepper] = weakref.WeakKeyDictionary()
 
     def of(self, optimizer: torch.optim.Optimizer) -> Stepper:
-        trainable = sum([sum(map(_IS_TRAINABLE, group["params"])) for group in optimizer.param_groups])
+        trainable = sum([sum(map(IS_TRAINABLE, group["params"])) for group in optimizer.param_groups])
         stepper = self._known.get(optimizer)
         if stepper is None or stepper.trainable != trainable:
             trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
