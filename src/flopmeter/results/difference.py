@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flopmeter.core.errors import InputError, unknown_name
-from flopmeter.core.tables import Totals
+from flopmeter.core.tables import NOT_COUNTED, Totals
 from flopmeter.core.units import format_amount
 from flopmeter.render import text
 from flopmeter.render.grid import GRID_FORMATS, Grid
@@ -74,6 +74,7 @@ class Difference:
             notes += [f"The {name} report is a lower bound: {', '.join(side.unknown)} had no rule."] * bool(
                 side.unknown
             )
+            notes += [f"In the {name} report: {note}" for note in side.notes if NOT_COUNTED in note]
         return notes
 
     def records(self, measure: str = "flops") -> list[dict[str, Any]]:
