@@ -15,7 +15,7 @@ import transformers
 
 import flopmeter as fm
 from flopmeter.analysis.jobs.status import FINISHED, Status
-from flopmeter.capture.events import backward_passes
+from flopmeter.capture.events import backward_passes, phase_marks
 from flopmeter.capture.events.updates import follow_updates
 from flopmeter.live.outlets import Outlets, Pace
 from flopmeter.live.training import schedule
@@ -50,9 +50,9 @@ def seconds(call, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
-def kind_of(is_watched, is_divided):
-    """A watched step has its products counted, and a divided one its phases timed."""
-    return "watched" if is_watched else "divided" if is_divided else "usual"
+def kind_of(is_watched, is_divided, windows):
+    """A watched step has its products counted, and a divided one its phases timed. One that enters pays for others."""
+    return "watched" if is_watched else "divided" if is_divided else "usual" if windows._backlog else "entering"
 
 
 class WithMeter:
@@ -69,7 +69,7 @@ class WithMeter:
         is_divided, start = self.meter._windows.marks.is_divided, time.perf_counter()
         with self.meter.step(**self._sizes):
             self._step()
-        return time.perf_counter() - start, kind_of(bool(getattr(self.source, "level", 0)), is_divided)
+        return time.perf_counter() - start, kind_of(self.source.is_watching, is_divided, self.meter._windows)
 
 
 class AsUnderRun:
@@ -91,7 +91,7 @@ class AsUnderRun:
         return took
 
     def metered(self):
-        start, is_watched, is_divided = time.perf_counter(), bool(self.source.level), self.source._marks.is_divided
+        start, is_watched, is_divided = time.perf_counter(), self.source.is_watching, self.source._marks.is_divided
         follow_updates(self.source)
         self.source.resume_watching()
         if not is_watched:  # in a real run the hooks stay, and only watching is switched on and off
@@ -99,12 +99,12 @@ class AsUnderRun:
         self._step()
         took = time.perf_counter() - start
         self.source.pause_watching()
-        return took, kind_of(is_watched, is_divided)
+        return took, kind_of(is_watched, is_divided, self.source._windows)
 
 
 def steady_overhead(name, timer):
     """Plain and metered steps take turns. Medians keep the machine's noise out, so each kind of step has its own."""
-    plain, added = [], {"usual": [], "divided": [], "watched": []}
+    plain, added = [], {"usual": [], "entering": [], "divided": [], "watched": []}
     plan = getattr(timer.source, "schedule", None)
     if plan is not None:  # the budget is a share of the metered steps' time, and not of the plain ones' too
         plan._now = lambda: time.perf_counter() - left_out
@@ -133,6 +133,7 @@ def overheads():
     print(f"The slowest of a new meter's first 150 steps takes {slowest / usual:.1f}× a plain one.")
     print("In steady state, with the first two seconds of watching used up:")
     schedule.FREE_SECONDS = 0.0
+    phase_marks._SECONDS_BETWEEN_DIVIDED *= 3  # a meter's clock runs on through the two plain steps of each turn
     steady_overhead("Meter, with a formula", WithMeter(fm.LanguageModel(model), step, batch=4, seq=64))
     steady_overhead("Meter, with the model", WithMeter(model, step))
     with tempfile.TemporaryDirectory() as folder:

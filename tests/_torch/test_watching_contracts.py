@@ -79,8 +79,11 @@ def test_a_step_hook_can_tell_a_nested_step_and_an_op_that_updates_weights():
 
 def test_backward_passes_can_be_wrapped(monkeypatch):
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
-    x, seen = torch.ones(1, requires_grad=True), []
-    hooks.around_backward_passes(lambda run, *kinds: seen.append(kinds) or run())
+    x, seen, listeners = torch.ones(1, requires_grad=True), [], []
+    hooks.around_backward_passes(lambda run, *kinds: seen.append(kinds) or run(), listeners)
+    (2 * x).backward()
+    assert (seen, x.grad) == ([], 2)
+    listeners.append("a meter")
     (2 * x).backward()
     assert torch.autograd.grad(3 * x, x, create_graph=True)[0] == 3
     assert seen == [(False, True), (True, False)]
@@ -231,7 +234,7 @@ def test_a_callback_queued_at_the_root_runs_after_the_gradients_and_before_those
     engine = torch.autograd.Variable._execution_engine
     weight.register_hook(lambda _: engine.queue_callback(lambda: seen.append("as DDP's")))
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
-    hooks.around_backward_passes(around)
+    hooks.around_backward_passes(around, ["a meter"])
     (3 * weight).sum().backward()
     assert seen[:2] == [3, "as DDP's"] and callable(seen[2])
     assert importlib.import_module("torch._dynamo.compiled_autograd").compiled_autograd_enabled is False

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -173,13 +173,18 @@ def running_step() -> FrameType | None:
     return next((frame for frame in frames if frame.f_code is OPTIMIZER_STEP), None)
 
 
-def around_backward_passes(around: Callable[..., Any]) -> None:
-    """Makes `backward` and `grad` call `around(run, makes_a_graph, fills_grads)`, which must call `run()`."""
+def around_backward_passes(around: Callable[..., Any], listeners: Sized) -> None:
+    """Makes `backward` and `grad` call `around(run, makes_a_graph, fills_grads)` while there are `listeners`.
+
+    It must call `run()`.
+    """
     autograd: Any = torch.autograd
     run_engine = autograd._engine_run_backward
 
     @compile_only_its_callees
     def run_through(roots: Any, seeds: Any, keeps_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        if not listeners:
+            return run_engine(roots, seeds, keeps_graph, create_graph, *args, **kwargs)
         run = functools.partial(run_engine, roots, seeds, keeps_graph, create_graph, *args, **kwargs)
         return around(run, create_graph, kwargs.get("accumulate_grad", True))
 

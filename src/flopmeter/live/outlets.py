@@ -48,17 +48,20 @@ class Pace:
         self._steps: float = steps or math.inf
         self._longest: float = math.inf if steps else float(seconds)
         self._seconds: float = math.inf if steps else min(_FIRST_SECONDS, self._longest)
-        self._steps_left: float = self._steps
-        self._seconds_left: float = self._seconds
+        self.steps_left: float = self._steps
+        self.seconds_left: float = self._seconds
 
-    def is_due(self, steps: int, seconds: float) -> bool:
-        self._steps_left -= steps
-        self._seconds_left -= seconds
-        return self._steps_left <= 0 or self._seconds_left <= 0
+    def count(self, steps: int, seconds: float) -> None:
+        self.steps_left -= steps
+        self.seconds_left -= seconds
+
+    @property
+    def is_due(self) -> bool:
+        return self.steps_left <= 0 or self.seconds_left <= 0
 
     def restart(self) -> None:
-        self._seconds = self._seconds_left = min(2 * self._seconds, self._longest)
-        self._steps_left = self._steps
+        self._seconds = self.seconds_left = min(2 * self._seconds, self._longest)
+        self.steps_left = self._steps
 
 
 class Outlets:

@@ -29,6 +29,7 @@ class Source:
     ledger: Ledger
     model = ""
     devices: tuple[torch.device, ...] = ()  # as far as they are known
+    is_watching = False  # this step's products are counted
     is_watching_all_ops = False  # every op of this step is watched, so it is not timed
 
     def check(self, sizes: dict[str, Any]) -> None:

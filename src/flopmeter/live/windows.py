@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from flopmeter.analysis.jobs.stalls import StepInputs
 from flopmeter.analysis.jobs.status import STEPPING, Status
 from flopmeter.analysis.reading import Reading, without_samples
 from flopmeter.analysis.step_work import StepWork
 from flopmeter.capture.watching.audience import hidden
 from flopmeter.devices.peak_option import Peak
+from flopmeter.live.backlog import Backlog
 from flopmeter.live.identity import Identity
 from flopmeter.live.jobs.endings import ending_at_exit
 from flopmeter.live.jobs.time_keeper import TimeKeeper
@@ -27,6 +27,8 @@ from flopmeter.live.running_total import RunningTotal
 from flopmeter.live.sources import Source
 from flopmeter.live.stopwatch import Stopwatch
 from flopmeter.machine.peak_memory import peak_memory
+
+_LONGEST_BACKLOG = 256  # steps
 
 
 class Windows:
@@ -51,6 +53,7 @@ class Windows:
         self.presence = Presence(outlets, now, began or now(), self._times.hangs)
         self.total = RunningTotal(pace, outlets, self.presence)
         self._open_window = None if outlets.run_file is None else outlets.run_file.open_window
+        self._backlog = Backlog()
         self._precision = ""
         self._steps = 0
         self._next_early_look: float = 1
@@ -69,33 +72,67 @@ class Windows:
 
     def catch_up(self) -> None:
         """The device may still be working on steps that are timed."""
+        self._enter_the_backlog()
         self._ledger.lengthen_last(self.stopwatch.catch_up())
+
+    def add_usual(self, key: Any) -> None:
+        """Adds a whole step that was timed and not watched, and that overlapped no other."""
+        backlog = self._backlog
+        if backlog.steps_left <= 0:
+            self.add(key, is_timed=True)
+            return
+        backlog.append((key, seconds := self.stopwatch.lap(), self.marks.ending_now()))
+        if self._open_window is not None:
+            self._open_window.add_step(seconds, self.marks.moved_at)
+        backlog.steps_left -= 1
+        backlog.seconds_left -= seconds
+        if backlog.seconds_left <= 0:
+            self._enter_the_backlog()
+            self._do_what_is_due()
 
     def add(self, key: Any, is_timed: bool, steps: int = 1, overlaps: bool = False) -> None:
         """Adds a step that has ended, or with `steps` 0 a part of one."""
+        self._enter_the_backlog()
         if not is_timed:
             self.peaks.wait()
         seconds = self.stopwatch.lap()
         if steps:
-            self._end_step(seconds if is_timed else None, overlaps, self.source.inputs_of(key))
+            self.marks.end_step(self.marks.ending_now(), not is_timed, overlaps, self.source.inputs_of(key))
+            if not self._steps:
+                self.presence.first_step_ended()
+            self._steps += 1
+            self.presence.is_resting = False
+            if self._open_window is not None:
+                self._open_window.add_step(seconds if is_timed else None, self.marks.moved_at)
+        self.pace.count(steps, seconds)
         self._ledger.add(key, seconds if is_timed else None, steps)
-        if self.pace.is_due(steps, seconds) or self._ledger.is_full:
+        self._do_what_is_due()
+
+    def _enter_the_backlog(self) -> None:
+        """Brings the books up to date. Whatever reads or changes them calls this first."""
+        self._backlog.steps_left = 0
+        while self._backlog:
+            key, seconds, end = self._backlog.popleft()
+            self.marks.end_step(end, False, False, self.source.inputs_of(key))
+            self._steps += 1
+            self.pace.count(1, seconds)
+            try:
+                self._ledger.add(key, seconds)
+            except Exception as error:  # one step's bad sizes must not hold up the others
+                self.notes.fault(error)
+
+    def _do_what_is_due(self) -> None:
+        if self.marks.is_full:
+            with self._times.leaving_out():
+                self._times.enter(self.peaks.count)
+        if self.pace.is_due or self._ledger.is_full:
             self.flush()
         elif self._steps >= self._next_early_look:
             self._look_early()
-
-    def _end_step(self, seconds: float | None, overlaps: bool, inputs: StepInputs) -> None:
-        marks = self.marks
-        marks.end_step(seconds is None, overlaps, inputs)
-        if not self._steps:
-            self.presence.first_step_ended()
-        self._steps += 1
-        self.presence.is_resting = False
-        if self._open_window is not None:
-            self._open_window.add_step(seconds, marks.moved_at)
-        if marks.is_full:
-            with self._times.leaving_out():
-                self._times.enter(self.peaks.count)
+        elif not self.presence.is_resting:
+            steps_to_go = min(self.pace.steps_left, self._next_early_look - self._steps) - 1
+            self._backlog.steps_left = min(steps_to_go, self.marks.undivided_steps_left, _LONGEST_BACKLOG)
+            self._backlog.seconds_left = self.pace.seconds_left
 
     def _look_early(self) -> None:
         """Learns what a step is like after 1, 2, 4... of them, in case the job hangs or dies in its first window."""
@@ -108,14 +145,17 @@ class Windows:
                 self.presence.show(STEPPING)
 
     def leave_the_step_out(self) -> None:
+        self._enter_the_backlog()
         self.stopwatch.lap()
         self.marks.start_step()
 
     def pause(self) -> None:
+        self._enter_the_backlog()
         self.marks.stop()
         self.presence.pause()
 
     def resume(self) -> None:
+        self._enter_the_backlog()
         self.marks.resume()
         self.presence.resume()
 

@@ -267,3 +267,19 @@ def test_an_evaluation_takes_its_products_out_of_the_steady_mfu_with_its_time():
     reading = run_steps([1] * 12, evaluations=[9])
     # A call with no gradients is taken for a third of a trained one. It is a half here, where the input needs none.
     assert reading.stall_seconds == 100 and reading.steady_mfu == pytest.approx(TRAINING / 3 / 1000, rel=0.4)
+
+
+@pytest.mark.parametrize(("pace", "steps_a_window"), [({"window": 250}, 250), ({"window_seconds": 0.5}, 256)])
+def test_steps_that_are_entered_late_end_windows_and_stall_as_others_do(pace, steps_a_window):
+    step, windows = 1 / 512, []  # so 256 steps take half a second
+    meter = fm.Meter(fm.count(mlp(), torch.ones(4, 6)), peak=1000.0, loggers=[windows.append], **pace)
+    train(meter, 3 * steps_a_window + 77, forward=step)
+    assert meter._windows._backlog  # or this would test nothing
+    assert [window.steps for window in windows] == [steps_a_window] * 3
+    with meter.pause():
+        Clock.now += 100
+    train(meter, 20, forward=step)
+    train(meter, 1, data=3, forward=step)
+    reading, steps = meter.read(), 3 * steps_a_window + 77 + 21
+    assert (reading.steps, reading.matmul_flops) == (steps, steps * 4 * FORWARD)
+    assert (reading.seconds, reading.stall_seconds) == pytest.approx((steps * step + 3, 3))

@@ -35,14 +35,14 @@ LISTENERS: dict[BackwardListener, None] = {}
 @functools.cache
 def follow_backward_passes() -> None:
     """Tells those in `LISTENERS` of every backward pass from now on."""
-    hooks.around_backward_passes(_around_backward)
+    hooks.around_backward_passes(_around_backward, LISTENERS)
 
 
 @hooks.compile_only_its_callees
 def _around_backward(run: Callable[[], Any], makes_a_graph: bool, fills_grads: bool) -> Any:
     # One that makes a graph is part of a forward pass, as in a gradient penalty. One inside another is recompute, and
     # a hidden one is the compiler's.
-    if makes_a_graph or not LISTENERS or autograd.current_backward_pass() != -1 or HERE.is_hidden:
+    if makes_a_graph or autograd.current_backward_pass() != -1 or HERE.is_hidden:
         return run()
     hooks_to_remove = _tell_of_the_start(run, fills_grads)
     try:

@@ -97,10 +97,10 @@ class ModelCalls:
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """The global hook. It has an outermost call of a model run through one of the two methods below."""
         try:
-            is_known = id(module) in self._models
-            if is_known and self.thread != threading.get_ident() and self._has_training_moved():
-                self.thread = threading.get_ident()
-            if is_known and self.may_repeat_notes and self.thread == threading.get_ident():
+            is_known, thread = id(module) in self._models, threading.get_ident()
+            if is_known and self.thread != thread and self._has_training_moved():
+                self.thread = thread
+            if is_known and self.may_repeat_notes and self.thread == thread:
                 hooks.run_this_call_through(self._run_a_known_model, module)
             elif not torch.compiler.is_compiling() and self._is_outermost_here() and self._listener.is_model(module):
                 hooks.run_this_call_through(self._run, module)

@@ -27,6 +27,9 @@ _MOST_WAITING = 2048  # steps
 _FIRST_PROBED, _LAST_PROBED = 3, 5
 _UPDATED, _BACKWARD_BEGAN = Mark.UPDATED, Mark.BACKWARD_BEGAN  # a plain name is much quicker to look up
 
+# The moment at which a step ended, and by then the compilations begun and the seconds waited for loaders.
+StepEnd = tuple[Any, int, float]
+
 
 class PhaseMarks:
     """The marks of a meter's steps: on the host's clock, or as an accelerator's events.
@@ -106,19 +109,30 @@ class PhaseMarks:
         if not self._stops and self._marks:
             self._marks.append((Mark.RESUMED, self._clock.now()))
 
-    def end_step(self, is_slowed: bool, overlaps: bool, inputs: StepInputs) -> None:
-        """Ends the open step, and starts the next at the same moment."""
+    def ending_now(self) -> StepEnd:
+        """Notes that a step ends here. `end_step` may be told so later, if this is one of `undivided_steps_left`."""
         self.moved_at = now = self._host.now()
-        marks, clock, compiled = self._marks, self._clock, self.compilations.begun
+        moment = now if self._clock is self._host else self._clock.now()
+        return moment, self.compilations.begun, self._loader_waits.seconds
+
+    @property
+    def undivided_steps_left(self) -> int:
+        """How many steps can end before one whose end changes what is marked."""
+        return 0 if self.is_divided or self._clock is not self._next_clock else self._next_divided - self._steps - 1
+
+    def end_step(self, end: StepEnd, is_slowed: bool, overlaps: bool, inputs: StepInputs) -> None:
+        """Ends the open step, and starts the next at the same moment."""
+        marks, clock = self._marks, self._clock
         if not marks:
             return
+        moment, compiled, waited_so_far = end
         is_starting, self._compilations_before = compiled != self._compilations_before, compiled
         if self.ends_at_last_mark and marks[-1][0] in (Mark.RETURNED, Mark.BACKWARD_ENDED):
             moment = marks[-1][1]
         else:
-            marks.append((_UPDATED, moment := now if clock is self._host else clock.now()))
+            marks.append((_UPDATED, moment))
         self._marks = [(_UPDATED, moment)]
-        waited, self._waited_before = self._loader_waits.seconds - self._waited_before, self._loader_waits.seconds
+        waited, self._waited_before = waited_so_far - self._waited_before, waited_so_far
         self._ended.append((clock, marks, self.is_divided, (is_starting, is_slowed, overlaps, waited, inputs)))
         self.is_full = len(self._ended) >= _MOST_WAITING
         if clock is not self._next_clock:

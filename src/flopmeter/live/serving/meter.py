@@ -127,7 +127,8 @@ class ServingMeter:
                 now = time.perf_counter()
                 seconds = now - (self._mark or now)
                 self._mark, self._seconds, self._steps = now, self._seconds + seconds, self._steps + 1
-                if self._pace.is_due(1, seconds):
+                self._pace.count(1, seconds)
+                if self._pace.is_due:
                     self.flush()
         except Exception as error:
             self.notes.fault(error)

@@ -72,7 +72,9 @@ class OpenSteps:
             if not self._open:
                 backward_passes.LISTENERS.pop(self, None)
             try:
-                if not has_failed:
+                if not (has_failed or self._overlap or self._source.is_watching):
+                    self._windows.add_usual(self._source.end(sizes))
+                elif not has_failed:
                     is_timed = not self._source.is_watching_all_ops
                     key = self._source.cut(sizes) if self._open else self._source.end(sizes)
                     self._windows.add(key, is_timed, overlaps=self._overlap)

@@ -109,7 +109,7 @@ class StepFinder(WatchedSource):
     def _end_the_last_turn(self) -> None:
         """What follows the last call or step is not the models' time."""
         with self._windows.notes.catching():
-            has_products = bool(self.level and self.watcher.watch.tally.products)
+            has_products = bool(self.is_watching and self.watcher.watch.tally.products)
             if self._has_begun or (has_products and self._takes_part()):
                 self._windows.stopwatch.rewind_to(self._last_seen)
                 if self._is_in_a_turn or self.calls or has_products:
@@ -190,7 +190,7 @@ class StepFinder(WatchedSource):
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         """Ends the turn, since an optimizer has stepped."""
         with self._lock:
-            if self._lone_optimizer() is optimizer and not self.level:
+            if self._lone_optimizer() is optimizer and not self.is_watching:
                 self._end_a_usual_step()
                 return
             if not self._has_begun and not self._begin():
@@ -214,7 +214,7 @@ class StepFinder(WatchedSource):
         if level := self.schedule.next_step():
             self.set_level(level)
             self._watch_next_turn()
-        self._windows.add(key, True)
+        self._windows.add_usual(key)
         if not self._marks.is_divided:
             backward_passes.LISTENERS.pop(self, None)
         elif not self._has_ended:
@@ -270,7 +270,7 @@ class StepFinder(WatchedSource):
 
     def _enter_turn(self) -> None:
         self._is_in_a_turn = True
-        if self.level:
+        if self.is_watching:
             self.watcher.watch.most_seconds = math.inf
             if not self.watcher.is_on:
                 self.watcher.start()
@@ -280,7 +280,7 @@ class StepFinder(WatchedSource):
     def _end_turn(self, steps: int, optimizer: int = 0) -> None:
         """Enters the turn as so many steps, and chooses how closely to watch the next."""
         is_timed = self._has_begun and bool(self._is_in_a_turn or self.calls) and not self.is_watching_all_ops
-        if self.level:
+        if self.is_watching:
             self._windows.outlets.name_as(rank=rank())  # the process group may be gone by the last window
         if self._step_is == CALL_STEPS:
             with_gradients = [call for call in self.calls if call.has_gradients]
@@ -311,7 +311,7 @@ class StepFinder(WatchedSource):
             self.watcher.start_on_all_ops()
 
     def _watch_next_turn(self) -> None:
-        if self.level:
+        if self.is_watching:
             self.watcher.watch.most_seconds = max(self.schedule.spare_seconds, FREE_SECONDS)
             self.watcher.start()
         elif self.watcher.is_on:

@@ -76,7 +76,7 @@ class WatchedSource(Source):
         return self.ledger.devices or (() if weight is None or weight.is_meta else (weight.device,))
 
     def set_level(self, level: Level) -> None:
-        self.level, self.is_watching_all_ops = level, level is Level.ALL_OPS
+        self.level, self.is_watching, self.is_watching_all_ops = level, bool(level), level is Level.ALL_OPS
         self.model_calls.may_repeat_notes = not level and not self._may_reuse_samples
 
     def begin(self, sizes: dict[str, Any]) -> None:
@@ -88,7 +88,7 @@ class WatchedSource(Source):
         elif (level := self.schedule.next_step()) is not self.level:
             self.set_level(level)
         self.model_calls.start()
-        if self.level:
+        if self.is_watching:
             if self.is_watching_all_ops:
                 self._catch_up()  # this step is not timed, so the earlier ones' time must end here
             self._start_watching()
@@ -96,14 +96,14 @@ class WatchedSource(Source):
     def end(self, sizes: dict[str, Any]) -> Any:
         self.model_calls.stop()
         if not self._watch.has_seen_other_threads:
-            if self.level:
+            if self.is_watching:
                 self.watcher.stop()
             return self.take_step(sizes)
         # Such a thread works between steps too, and that belongs to the next one, as the time does.
         key = self.take_step(sizes)
         self.set_level(self.schedule.next_step())
         self._has_next_level = self._watch.is_between_steps = True
-        if self.level:
+        if self.is_watching:
             self.watcher.start()
         else:
             self.watcher.stop()
@@ -119,7 +119,7 @@ class WatchedSource(Source):
         level = self.schedule.next_step()
         # A dispatch mode belongs to one thread, and cannot begin or end in the middle of another's step.
         self.set_level(min(level, Level.PRODUCTS))
-        if self.level:
+        if self.is_watching:
             self.watcher.start()
         else:
             self.watcher.stop()
@@ -143,11 +143,11 @@ class WatchedSource(Source):
 
     def resume_watching(self) -> None:
         self.model_calls.start()
-        if self.level:
+        if self.is_watching:
             self._start_watching()
 
     def resume_watching_between_steps(self) -> None:
-        if self._has_next_level and self.level:
+        if self._has_next_level and self.is_watching:
             self.watcher.start()
 
     def _start_watching(self) -> None:
@@ -164,7 +164,7 @@ class WatchedSource(Source):
         if self.stand_ins or self._updates_at_first_call:
             self.stand_ins, self._first_compiled, self._updates_at_first_call = [], None, {}
             self._closures.forget()
-        if not self.level:
+        if not self.is_watching:
             return parts, None
         tally = self.watcher.take()
         self.schedule.spend(tally.seconds, tally.is_full)
@@ -193,7 +193,7 @@ class WatchedSource(Source):
         can_bring_samples = self._can_bring_samples(model)
         if not can_bring_samples:  # an optimizer has changed some weights
             self._marks.mark_an_update()
-        if self.level:
+        if self.is_watching:
             self.watcher.look_for_new_ops()
             self.ledger.padding.see(tensors.get("attention_mask"))
             if self.level is Level.ALL_OPS and model.look_for_a_pipeline():
@@ -239,6 +239,6 @@ class WatchedSource(Source):
     def add_stand_in(self, call: CompiledCall, stand_in: ModelCall) -> None:
         self._first_compiled = call.function
         self.stand_ins.append(stand_in)
-        if self.level:
+        if self.is_watching:
             self.watcher.look_for_new_ops()
             self.ledger.padding.see(named_tensors(call.args, call.kwargs).get("attention_mask"))
