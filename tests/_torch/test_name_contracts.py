@@ -199,6 +199,14 @@ def test_views_are_told_from_their_bases():
     assert tensors.is_a_view(base[1:]) and not tensors.is_a_view(base)
 
 
+def test_a_models_parts_and_tensors_are_those_that_torch_lists():
+    shared = nn.BatchNorm1d(3)
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 3, bias=False), shared), nn.ReLU(), shared)
+    model[1].register_module("absent", None)
+    assert tensors.modules_in(model) == list(model.modules())
+    assert set(tensors.tensors_held_in(model)) == {*model.parameters(), *model.buffers()}
+
+
 def test_a_modules_own_attributes_hooks_and_structure():
     with torch.device("meta"):
         original = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))

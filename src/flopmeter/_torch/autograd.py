@@ -50,16 +50,17 @@ def is_on_autograds_thread() -> bool:
 
 def when_the_step_has_returned(then: Callable[[], object]) -> Callable[[], None]:
     """A cheap check that an optimizer's step is still running, which calls `then` if it is not."""
-    depth = 1
+    depth = earlier = 1
 
     def check() -> None:
-        nonlocal depth
+        nonlocal depth, earlier
         try:
-            if sys._getframe(depth).f_code is OPTIMIZER_STEP:  # where it was the last time
+            # It is where it was at one of the last two searches.
+            if sys._getframe(depth).f_code is OPTIMIZER_STEP or sys._getframe(earlier).f_code is OPTIMIZER_STEP:
                 return
         except ValueError:
             pass
-        frame, depth = sys._getframe().f_back, 1
+        frame, depth, earlier = sys._getframe().f_back, 1, depth
         while frame is not None and frame.f_code is not OPTIMIZER_STEP:
             frame, depth = frame.f_back, depth + 1
         if frame is None:
@@ -71,7 +72,7 @@ def when_the_step_has_returned(then: Callable[[], object]) -> Callable[[], None]
 def is_clipping_gradients() -> bool:
     """Whether the op that a mode is handling was called by torch's clipping of gradients."""
     frame: FrameType | None = sys._getframe(1)
-    for _ in range(9):  # past the mode's own frames, and the helpers that clipping calls
+    for _ in range(10):  # past the mode's own frames, and the helpers that clipping calls
         if frame is None:
             break
         if frame.f_code.co_filename.endswith(_CLIPPING):

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from flopmeter._torch.tensors import tensors_held_in
 from flopmeter.core.errors import FlopmeterError, InputError, unknown_name
 from flopmeter.core.extras import require
 from flopmeter.core.faults import is_our_fault
@@ -159,7 +160,7 @@ def build_model(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
     # A few old models make their weights in ways that ignore the device.
-    is_in_place = is_weightless and all(weight.is_meta for weight in (*model.parameters(), *model.buffers()))
+    is_in_place = is_weightless and all(weight.is_meta for weight in tensors_held_in(model))
     return model if is_in_place else model.to(device)
 
 

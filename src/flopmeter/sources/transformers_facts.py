@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flopmeter._torch.tensors import modules_in
+
 PLAIN_TOKEN = 5  # tokens 0 and 1 often pad, which some models look for
 USUAL_LENGTH = 1024
 
@@ -47,7 +49,7 @@ def longest_input(config: Any) -> int | None:
 
 def keep_every_layer(model: nn.Module) -> None:
     """LayerDrop skips layers at random in training, and a count must not depend on the draw."""
-    modules = list(model.modules())
+    modules = modules_in(model)
     configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
     for holder in (*modules, *configs.values()):
         if isinstance(getattr(holder, "__dict__", {}).get("layerdrop"), float):
@@ -73,7 +75,7 @@ def base_model(model: Any) -> Any:
 
 def stated_chunk(model: nn.Module) -> int | None:
     """The chunk size that a layer or the config keeps as an attribute, for those whose shapes do not show it."""
-    stated = [vars(module).get(name) for module in model.modules() for name in ("chunk_size", "block_size")]
+    stated = [vars(module).get(name) for module in modules_in(model) for name in ("chunk_size", "block_size")]
     stated.append(getattr(model.config, "chunk_size", None))
     return next((size for size in stated if isinstance(size, int) and size > 1), None)
 

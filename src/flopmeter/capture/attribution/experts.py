@@ -55,9 +55,9 @@ def find_banks(choices: dict[Choice, int], named: list[tuple[str, nn.Module]], i
                 break
             block = parent_of(block)
     for name, module in named:  # with no top-k, as in routing by hash, the experts are still handed their tokens
-        record, held = index.by_id.get(id(module)), _stacked_experts(module)
-        if name not in banks and record and record.choices_per_token and record.choices_per_token < held:
-            banks[name] = Bank(name, held, record.choices_per_token)
+        handed = record.choices_per_token if (record := index.by_id.get(id(module))) else None
+        if handed and name not in banks and handed < (held := _stacked_experts(module)):
+            banks[name] = Bank(name, held, handed)
     return list(banks.values())
 
 
@@ -124,6 +124,8 @@ def with_active_shares(
     parameters: tuple[Parameter, ...], banks: list[Bank], routers: set[str]
 ) -> tuple[Parameter, ...]:
     """Scales each routed parameter by top-k / experts. A bank that routes for itself keeps its router whole."""
+    if not banks:
+        return parameters
     by_module = {bank.module: bank for bank in banks}
     carried = dict.fromkeys(banks, 0)  # so that rounding each share loses nothing from the total
 

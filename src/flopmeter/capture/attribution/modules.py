@@ -40,8 +40,10 @@ class ModuleRecord:
     class_name: str = ""  # in the original model, for a module of an exported program
 
     def note_outputs(self, result: object) -> None:
-        tensors = [result] if isinstance(result, torch.Tensor) else itertools.islice(tensors_in(result), _MOST_OUTPUTS)
-        self.outputs = tuple(map(shape_of, tensors))
+        if isinstance(result, torch.Tensor):
+            self.outputs = (shape_of(result),)
+        else:
+            self.outputs = tuple(map(shape_of, itertools.islice(tensors_in(result), _MOST_OUTPUTS)))
 
 
 class ModuleIndex:
@@ -174,15 +176,19 @@ class ModuleIndex:
 
 def _walk(root: nn.Module, root_name: str) -> list[tuple[str, nn.Module]]:
     """Every module of a tree, under each of its names."""
-    named = []
+    named = [(root_name, root)]
+    above = {id(root)}  # a child may refer back to its parent
 
-    def visit(module: nn.Module, name: str, above: tuple[int, ...]) -> None:
-        named.append((name, module))
-        for child_name, child in children_of(module):
-            if id(child) not in above:  # a child may refer back to its parent
-                visit(child, child_of(name, child_name), (*above, id(child)))
+    def visit(children: list[tuple[str, nn.Module]], parent: str) -> None:
+        for own_name, child in children:
+            if id(child) not in above:
+                named.append((name := child_of(parent, own_name), child))
+                if inner := children_of(child):
+                    above.add(id(child))
+                    visit(inner, name)
+                    above.remove(id(child))
 
-    visit(root, root_name, (id(root),))
+    visit(children_of(root), root_name)
     return named
 
 
@@ -196,21 +202,15 @@ def parameter_table(named: list[tuple[str, nn.Module]]) -> tuple[Parameter, ...]
     """Each parameter once, with every module that holds it. A lazy one that never ran has no elements."""
     parameters: dict[object, Parameter] = {}
     for module_name, module in named:
-        for name, tensor, stored in weights_of(module):
+        for name, tensor, (shape, precision, size) in weights_of(module):
             key = (id(module), name) if tensor is None else id(tensor)
             known = parameters.get(key)
             if known is not None:
                 parameters[key] = known._replace(modules=(*known.modules, module_name))
                 continue
-            elements = 0 if stored.shape == LAZY_SHAPE else math.prod(stored.shape)
+            elements = 0 if shape == LAZY_SHAPE else math.prod(shape)
+            is_trainable = tensor is not None and tensor.requires_grad
             parameters[key] = Parameter(
-                name=child_of(module_name, name),
-                modules=(module_name,),
-                shape=stored.shape,
-                precision=stored.precision,
-                elements=elements,
-                active=elements,
-                bytes=stored.bytes,
-                trainable=tensor is not None and tensor.requires_grad,
+                child_of(module_name, name), (module_name,), shape, precision, elements, elements, size, is_trainable
             )
     return tuple(parameters.values())

@@ -23,7 +23,10 @@ from flopmeter.core.rows import Phase
 
 # Every op calls these.
 _current_node, _next_number = autograd.current_node, autograd.next_sequence_number
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _sequence_number = torch.is_grad_enabled, autograd.sequence_number
+_saved_tensor_hooks = autograd.saved_tensor_hooks
+
+_ORDINARY_NODES: set[type] = set()  # torch's own classes of node that have been seen to need nothing special
 
 _COMPILED_BACKWARD = missed(
     "A backward pass ran compiled code, because its forward ran compiled outside the count. "
@@ -40,6 +43,7 @@ class Site:
     phase: Phase
     scope: Scope | None
     tally: dict[OpCost, int] = field(default_factory=dict)
+    in_backward: Site | None = None  # where its nodes' backward belongs, once that has been looked up
 
 
 @dataclass(eq=False, slots=True)
@@ -108,7 +112,7 @@ class Attribution:
         """
         if (number := _next_number()) != self._claimed:
             self._claim(number, caller)
-        if self._region is not None or autograd.saved_tensor_hooks(False):
+        if self._region is not None or _saved_tensor_hooks(False):
             self._checkpoint_caller(caller.module)
         frame, outer = Frame(site, opener, _current_node()), self.frames[-1]
         if caller.phase == "recompute":
@@ -138,36 +142,39 @@ class Attribution:
         return self._region and self._region[1]
 
     def _claim(self, number: int, site: Site) -> None:
-        is_plain = self._region is None and not autograd.saved_tensor_hooks(False)
+        is_plain = self._region is None and not _saved_tensor_hooks(False)
         self._timeline.add(self._claimed, (site, None if is_plain else self._checkpoint_caller(site.module)))
         self._claimed = number
 
     def _in_backward(self, node: Any, top: Frame) -> Site:
         """The site of an op that runs for this autograd node: its backward, or a checkpoint's recompute."""
-        number = autograd.sequence_number(node)
-        if number >= autograd.FIRST_LEAF_NUMBER and (leaf := autograd.leaf_of(node)) is not None:
-            self._on_leaf(leaf)
-            return self.site_of(self._index.holder_of(leaf), "backward")
+        number = _sequence_number(node)
         if number != self._node_number:
+            if number >= autograd.FIRST_LEAF_NUMBER and (leaf := autograd.leaf_of(node)) is not None:
+                self._on_leaf(leaf)
+                return self.site_of(self._index.holder_of(leaf), "backward")
             self._node_number, self._node_facts = number, self._facts_of(node, number, top)
         site, checkpoint_caller, is_reentrant = self._node_facts
         if top.is_in_a_checkpoint:  # so this backward pass is part of a forward, which is being repeated
             return self.site_of(site.module, "recompute", site.scope)
-        if (is_reentrant or autograd.saved_tensor_hooks(False)) and autograd.is_recomputing(is_reentrant):
+        if (is_reentrant or _saved_tensor_hooks(False)) and autograd.is_recomputing(is_reentrant):
             return self.site_of(checkpoint_caller, "recompute")
         return site
 
     def _facts_of(self, node: Any, number: int, top: Frame) -> tuple[Site, ModuleRecord, bool]:
         """A node's backward site, the module that its recompute belongs to, and whether it is a reentrant one."""
-        if autograd.is_compiled_backward(node):
-            self._note(_COMPILED_BACKWARD)
         known = self._timeline.maker_of(number)
         if known is not None and number < self._claimed:
             maker, checkpoint_caller = known
+            if type(node) in _ORDINARY_NODES:
+                site = maker.in_backward = maker.in_backward or self.site_of(maker.module, "backward", maker.scope)
+                return site, checkpoint_caller or maker.module, False
         else:
             maker, checkpoint_caller = top.site, None
             if number < self._claimed:
                 self._note(_EARLIER_FORWARD)
+        if autograd.is_compiled_backward(node):
+            self._note(_COMPILED_BACKWARD)
         is_reentrant = autograd.is_reentrant_checkpoint(node)
         recomputer = maker.module if is_reentrant else checkpoint_caller or maker.module
         scope = maker.scope
@@ -175,6 +182,8 @@ class Attribution:
             scope = sparse_gradient_scope(node)
         elif scope is None and isinstance(node, torch.autograd.function.BackwardCFunction):
             scope = node.metadata.get(SCOPE_MARK)
+        elif scope is None and not (is_reentrant or autograd.is_compiled_backward(node)):
+            _ORDINARY_NODES.add(type(node))
         return self.site_of(maker.module, "backward", scope), recomputer, is_reentrant
 
     def _if_outside_forward(self) -> Site | None:

@@ -103,7 +103,7 @@ class Hooks:
         self._registered.close()
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if is_another_tasks(self._count):
+        if self._count.shares_its_thread and is_another_tasks(self._count):
             return
         record = self._index.by_id.get(id(module))
         if threading.get_ident() != self._thread:
@@ -132,8 +132,9 @@ class Hooks:
         for arg in args[1:]:
             if isinstance(arg, torch.Tensor) and arg.dtype == torch.int64 and arg.ndim == 2:
                 record.choices_per_token = arg.size(1) if isinstance(arg.size(1), int) else None
-        record.hidden_ops = self._count.missed_work.module_started(module)
-        record.graph_lines = self._index.records_by_line(module)
+        if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):
+            record.hidden_ops = self._count.missed_work.module_started(module)
+            record.graph_lines = self._index.records_by_line(module)
         self._count.look_for_autocast(record)
         if is_initialising(module):
 
@@ -175,7 +176,8 @@ class Hooks:
             record.note_outputs(result)
         if frame.site.scope is not None and frame.site.scope is declaration_of(module):
             charge_module(self._count, frame.site, module, args, kwargs, result)
-        self._count.missed_work.check_outputs(result, record)
+        if self._count.missed_work.unwritten:
+            self._count.missed_work.check_outputs(result, record)
 
     def enter_step(
         self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flopmeter._torch import autograd, dispatch, overrides
+from flopmeter._torch.dispatch import in_forward_mode
 from flopmeter._torch.tensors import is_fake
 from flopmeter.capture.attribution.sites import Site
 from flopmeter.capture.costing.op_cost import OpCost, free_op_cost, op_cost_for, uses_tf32
@@ -38,7 +39,7 @@ class CostCache:
 
     def __init__(self) -> None:
         self.op_infos: dict[int, OpInfo] = {}
-        self.free: dict[int, OpCost] = {}
+        self.simple_ops: dict[int, OpInfo] = {}  # those of them whose calls need only their arguments looked at
         self.op_costs: dict[object, OpCost] = {}
 
 
@@ -60,7 +61,8 @@ class CountingMode(dispatch.Mode):
         # Symbolic sizes mean something only within their own trace.
         shared = _shared_cache(REGISTRY.revision, torch.get_default_dtype(), count.meta_values.target, flash_kernel())
         self._cache = CostCache() if count.symbolic else shared
-        self._op_infos, self._op_costs, self._free = self._cache.op_infos, self._cache.op_costs, self._cache.free
+        self._op_infos, self._op_costs = self._cache.op_infos, self._cache.op_costs
+        self._simple_ops = {} if count.symbolic or count.log is not None else self._cache.simple_ops
         self._symbolic = count.symbolic
         self._guard = count.guard
         self._log = count.log
@@ -71,8 +73,30 @@ class CountingMode(dispatch.Mode):
         self._zero_tangents: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Runs for every op, so the usual cases are settled here without a further call."""
+        """Runs for every op. A plain call of a known op on real tensors is settled here, in as few steps as can be."""
+        info = self._simple_ops.get(id(func))
         kwargs = kwargs or {}
+        if info is None or (types and types != _PLAIN) or self.count.shares_its_thread:
+            return self._count_any_op(func, types, args, kwargs)
+        op_cost = info.free_cost
+        if op_cost is None:
+            try:
+                key = described(args, info.ignores_scalars, [info])
+                if kwargs:
+                    key += kwargs
+                    described(kwargs.values(), info.ignores_scalars, key)
+                op_cost = self._op_costs.get(tuple(key))
+            except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
+                op_cost = None
+            is_watched = self._unwritten or self._drawn or (self._guard and info.written)
+            if op_cost is None or is_watched or not op_cost.is_ordinary or (op_cost.has_matmul and in_forward_mode()):
+                return self._count_any_op(func, types, args, kwargs)
+        tally = self._current_site().tally
+        result = info.run(*args, **kwargs)
+        tally[op_cost] = tally.get(op_cost, 0) + 1
+        return result
+
+    def _count_any_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.count.shares_its_thread and is_another_tasks(self.count):
             return func(*args, **kwargs)
         info = self._op_infos.get(id(func))
@@ -82,7 +106,7 @@ class CountingMode(dispatch.Mode):
             info = self._learn(func)
         if self._saw_subclass or (types and types != _PLAIN):
             if any(map(dispatch.unwraps_itself, types)):
-                self._saw_subclass = True
+                self._saw_subclass, self._simple_ops = True, {}
                 return NotImplemented  # its ops come back here, at their local sizes
             if self._is_only_tracing(args):
                 return func(*args, **kwargs)
@@ -90,23 +114,20 @@ class CountingMode(dispatch.Mode):
             with self:
                 return composite(*args, **kwargs)
         site = self._current_site()
-        if info.is_free:
+        if info.free_cost is not None:
             is_plain = not (self._symbolic or info.allocates)
             result = info.run(*args, **kwargs) if is_plain else self._run_free(info, args, kwargs)
-            op_cost = self._free[id(func)]
+            op_cost = info.free_cost
         else:
             try:
-                if kwargs or info.asks_for_gradients or self._symbolic:
-                    key = key_of(info, args, kwargs, self._symbolic)
-                else:
-                    key = tuple(described(args, info.ignores_scalars, [info]))
+                key = key_of(info, args, kwargs, self._symbolic)
                 known = self._op_costs.get(key)
             except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
                 key = known = None
             is_watched = self._unwritten or self._drawn or (info.written and self._guard)
             if known is not None and known.is_ordinary and not is_watched:
                 result, op_cost = info.run(*args, **kwargs), known
-                if known.has_matmul and dispatch.in_forward_mode():
+                if known.has_matmul and in_forward_mode():
                     site = self._site_in_forward_mode(site, op_cost, args, result)
             else:
                 result, op_cost, site = self._run_and_cost(info, key, known, args, kwargs, site)
@@ -119,7 +140,9 @@ class CountingMode(dispatch.Mode):
     def _learn(self, func: Any) -> OpInfo:
         info = OpInfo(func)
         if info.is_free:
-            self._cache.free[id(func)] = free_op_cost(info.label)
+            info.free_cost = free_op_cost(info.label)
+        if not (info.is_composite or info.allocates or (info.asks_for_gradients and not info.is_free)):
+            self._cache.simple_ops[id(func)] = info
         self._op_infos[id(func)] = info
         return info
 
@@ -200,7 +223,7 @@ class CountingMode(dispatch.Mode):
             count.index.note_copy(args[0], result)
         if info.is_choice:
             count.observe_choice(site, args[0], result)
-        if (op_cost.has_matmul or info.may_make_zeros) and dispatch.in_forward_mode():
+        if (op_cost.has_matmul or info.may_make_zeros) and in_forward_mode():
             site = self._site_in_forward_mode(site, op_cost, args, result)
         if op_cost.in_tf32 is not None and uses_tf32(op_cost.op):
             op_cost = op_cost.in_tf32

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,26 +26,30 @@ class Tallies:
             for site in sites
             if site.tally
         ]
-        self._everywhere: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = {}
+        everywhere: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = {}
         for _, _, phase, scope, tally in self._sites:
-            merged = self._everywhere.setdefault((phase, scope), {})
+            if (merged := everywhere.get((phase, scope))) is None:
+                merged = everywhere[phase, scope] = {}
             for op_cost, calls in tally.items():
                 merged[op_cost] = merged.get(op_cost, 0) + calls
         self.summary = [
             (op_cost, charge, calls)
-            for (phase, scope), tally in self._everywhere.items()
+            for (phase, scope), tally in everywhere.items()
             for op_cost, calls in tally.items()
             for charge in charges_in(op_cost, phase, scope)
         ]
 
     def rows_for_totals(self) -> tuple[Row, ...]:
         """A few rows that add up to the same totals."""
-        sums: dict[Any, list[int]] = {}
+        by_kind: dict[Any, tuple[list[int], list[Cost]]] = defaultdict(lambda: ([], []))
         for _, (kind, _, _, cost), calls in self.summary:
-            sums[kind] = [
-                so_far + calls * measure for so_far, measure in zip(sums.get(kind, Cost()), cost, strict=True)
-            ]
-        return tuple(Row("", "", "forward", kind, "", (), "counted", Cost(*cost)) for kind, cost in sums.items())
+            times, costs = by_kind[kind]
+            times.append(calls)
+            costs.append(cost)
+        return tuple(
+            Row("", "", "forward", kind, "", (), "counted", _sum_of(times, costs))
+            for kind, (times, costs) in by_kind.items()
+        )
 
     def rows(self) -> tuple[Row, ...]:
         """One row for each set of labels, in order of first appearance."""
@@ -68,6 +73,10 @@ class Tallies:
                 else:
                     rows[place] = row.costing(rows[place].cost + row.cost)
         return tuple(rows)
+
+
+def _sum_of(times: list[int], costs: list[Cost]) -> Cost:
+    return Cost(*(sum(map(operator.mul, times, measures)) for measures in zip(*costs, strict=True)))
 
 
 def _costs_of(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flopmeter._torch.hooks import without_torch_functions
 from flopmeter._torch.tensors import attributes_of, copy_structure, has_hooks
 from flopmeter.capture.repeats.kinds import Block, Decision, Number, ValueKinds
 from flopmeter.core.faults import log_caught
@@ -125,6 +126,7 @@ def _can_be_copied(block: Block, earlier: Block) -> bool:
 def _copy_into(module: nn.Module, original: Block) -> dict[int, nn.Module]:
     """Returns each new module by its original's id."""
     copies = {id(part): object.__new__(type(part)) for part in original.parts} | {id(original.module): module}
-    for part in original.parts:
-        copy_structure(part, copies)
+    with without_torch_functions():
+        for part in original.parts:
+            copy_structure(part, copies)
     return copies

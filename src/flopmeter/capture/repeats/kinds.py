@@ -78,7 +78,8 @@ class Block:
                 own.append(name)
             else:
                 own.append((name, value if type(value) in _PLAIN else value_kinds.kind_of(value, self.number)))
-        own += [(name, self._describe(child, value_kinds)) for name, child in children_of(module)]
+        for name, child in children_of(module):
+            own += (name, self._describe(child, value_kinds))
         return tuple(own)
 
     @contextlib.contextmanager
@@ -155,14 +156,17 @@ class ValueKinds:
             return type(value), self.kind_of(attributes_of(value), number)
         if id(value) not in self._by_block:  # such as a config. It is held, so that its id stays its own.
             held = getattr(value, "__dict__", {}).values() if not isinstance(value, type) else ()
-            self._by_block[id(value)] = value, [one for one in held if isinstance(one, (list, tuple, str))]
+            self._by_block[id(value)] = value, [one for one in held if self._has_one_each(one)]
         return id(value), tuple(self._pick(listed, number) for listed in self._by_block[id(value)][1])
 
     def _pick(self, listed: Sequence[Any], number: int) -> object:
-        has_one_each = len(listed) == self._blocks if isinstance(listed, str) else len(listed) >= self._blocks
-        if not has_one_each or listed == list(range(self._blocks)):  # the latter only names every block
-            return None
-        return self.kind_of(listed[number], number)
+        return self.kind_of(listed[number], number) if self._has_one_each(listed) else None
+
+    def _has_one_each(self, value: object) -> bool:
+        """Whether it has an item for each block, and says more than which blocks there are."""
+        if isinstance(value, str):
+            return len(value) == self._blocks
+        return isinstance(value, (list, tuple)) and len(value) >= self._blocks and value != list(range(self._blocks))
 
 
 def lists_of_blocks(model: nn.Module) -> Iterator[list[nn.Module]]:

@@ -119,7 +119,8 @@ class _Backward:
 
 def _ops_outside(count: CountState, call: TracedCall) -> int:
     own = set(call.records)
-    return sum(sum(site.tally.values()) for site in count.attribution.sites.values() if site.module not in own)
+    tallies = [site.tally.values() for site in count.attribution.sites.values() if site.module not in own]
+    return sum(map(sum, tallies))
 
 
 def _outcome(call: TracedCall) -> object:

@@ -41,6 +41,7 @@ class OpInfo:
         self.is_free = function in (free.view, free.allocation, free.question, free.bookkeeping) or (
             function is None and is_aten and schema.is_view
         )
+        self.free_cost: Any = None  # the one `OpCost` of all calls, which the mode gives an op that `is_free`
         self.is_composite = schema.is_composite
         self.may_make_zeros = schema.name in _MAKE_OR_COPY_ZEROS
         self.is_copy = schema.name in _COPIES

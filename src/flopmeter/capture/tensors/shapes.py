@@ -22,7 +22,8 @@ def size_of(size: Any) -> Any:
 def shape_of(tensor: torch.Tensor) -> Shape:
     """The shape, with a nested tensor's ragged axes at their longest."""
     if not tensor.is_nested:
-        return tuple([size if type(size) is int else size_of(size) for size in tensor.shape])
+        shape = tuple(tensor.shape)
+        return tuple(map(size_of, shape)) if torch.SymInt in map(type, shape) else shape
     if tensor.layout == torch.jagged:
         return tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
     with unobserved():

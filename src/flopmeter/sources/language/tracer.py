@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flopmeter._torch.tensors import modules_in, tensors_held_in
 from flopmeter.analysis.ordered.record import OrderedRun
 from flopmeter.capture.attribution.experts import Bank
 from flopmeter.capture.dispatch.count_state import LoopError
@@ -212,8 +213,8 @@ class Tracer:
                 output = run_once(model, make_inputs, recorder, is_training, _loss, self._autocast, optimizers)
         finally:
             attention.OBSERVED.reset(token)
-            if is_training:
-                model.zero_grad()
+            for weight in tensors_held_in(model) if is_training else ():
+                weight.grad = None
         tables = only_routed_work(recorder.tables(Provenance()), recorder.banks, batch * seq)
         tables = with_idle_towers(tables, model, recorder.index)
         if self._target.capability != "cpu":
@@ -226,7 +227,7 @@ class Tracer:
 
 def _set_mode(model: nn.Module, is_training: bool) -> None:
     """`train()` would have a loaded model choose hub kernels for meta tensors."""
-    for module in model.modules():
+    for module in modules_in(model):
         vars(module)["training"] = is_training
 
 
