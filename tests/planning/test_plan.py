@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from click.testing import CliRunner
 
@@ -286,3 +287,24 @@ def test_megatrons_recorded_peaks_and_times(recordings):
         assert planned.peak / 2**30 == pytest.approx(float(row["peak_allocated_gib"]), rel=0.05)
         errors.append(abs(planned.seconds / float(row["step_seconds"]) - 1))
     assert len(errors) == 8 and statistics.median(errors) < 0.1
+
+
+def test_a_given_split_says_what_it_leaves_out():
+    assert "must copy" in layout(8, tp=8).evidence  # of four heads of keys
+    assert "must copy" not in layout(4, tp=4).evidence
+    sizes = {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "n_groups": 1, "num_hidden_layers": 2}
+    mamba = fm.LanguageModel(transformers.Mamba2Config(**sizes, vocab_size=256))
+    assert "split sequence" in layout(2, mamba, cp=2).evidence
+    assert "split sequence" not in layout(2, mamba).evidence + layout(2, cp=2).evidence
+
+
+def test_a_plan_names_the_ops_that_have_no_rule(monkeypatch):
+    @torch.library.custom_op("planned::mystery", mutates_args=())
+    def mystery(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    mystery.register_fake(torch.empty_like)
+    mystery.register_autograd(lambda _, gradient: gradient)
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x, inplace=False: mystery(x))
+    plan = fm.plan(llama(vocab_size=1000), on="h100", gpus=1, seq=SEQ, global_batch=8)
+    assert any("no rule" in note and "planned.mystery" in note for note in plan.notes)

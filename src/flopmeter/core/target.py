@@ -22,7 +22,12 @@ class Target:
     @property
     def is_ampere_or_later(self) -> bool:
         """Whether it has tf32, bf16 and FlashAttention, as NVIDIA's devices do from Ampere on."""
-        return self.capability.startswith("sm") and int(self.capability[2:]) >= 80
+        return sm_number(self.capability) >= 80
+
+
+def sm_number(capability: str) -> int:
+    """The 90 of NVIDIA's "sm90", and 0 for any other kind of device."""
+    return int(capability[2:]) if capability.startswith("sm") else 0
 
 
 ANY_DEVICE = Target(is_assumed=True)

@@ -11,6 +11,7 @@ from flopmeter.analysis.cluster.choices import FRAMEWORKS, Cluster, Framework
 from flopmeter.analysis.ordered.liveness import is_a_cpu
 from flopmeter.core.device import Device
 from flopmeter.core.errors import InputError, unknown_name
+from flopmeter.core.target import sm_number
 from flopmeter.core.units import parse_size
 from flopmeter.planning.splits import MOST_GPUS, Fixed
 from flopmeter.sources.language.model import LanguageModel
@@ -47,9 +48,8 @@ def gpu_counts(given: Size | Iterable[Size]) -> list[int]:
 
 def global_batch_for(given: Size | None, seq: int) -> int:
     """By default the power of two that has up to four million tokens."""
-    return size_of("The global batch, which is in sequences,", given, _MOST_SEQUENCES) or 1 << (
-        max(_USUAL_TOKENS // seq, 1).bit_length() - 1
-    )
+    usual = 2 ** (max(_USUAL_TOKENS // seq, 1).bit_length() - 1)
+    return size_of("The global batch, which is in sequences,", given, _MOST_SEQUENCES) or usual
 
 
 def positive(name: str, given: float | None) -> float | None:
@@ -78,7 +78,7 @@ def cluster_of(
     """Unless a kernel is named, attention is as quick as in the measured runs on the device's generation."""
     if is_a_cpu(device):
         raise InputError("A plan is for GPUs or other accelerators. For a CPU's time, use `flopmeter predict`.")
-    is_older = device.capability.startswith("sm") and int(device.capability[2:]) < 90
+    is_older = 0 < sm_number(device.capability) < 90
     dated = _DATED_ATTENTION.get(device.capability)
     link, network = positive("link_gbs", link_gbs), positive("network_gbs", network_gbs)
     return Cluster(

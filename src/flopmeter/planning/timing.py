@@ -14,6 +14,7 @@ from flopmeter.analysis.utilisation import Products, products_by_precision, seco
 from flopmeter.core.device import Device
 from flopmeter.core.notes import Effect, casts_doubt, effect_of
 from flopmeter.core.progress import announce
+from flopmeter.core.tables import Tables
 from flopmeter.planning.own_kernels import speeds_of
 from flopmeter.sources.variants import Program
 
@@ -39,8 +40,7 @@ class Predictor:
                 self._products[unit] = self._products.get(unit, Products()).plus(flops, run.times)
         self._notes = [note for note in tables.notes if casts_doubt(note) or effect_of(note) is Effect.ASSUMPTION]
         self._notes += [_COMPILED_MEMORY] if is_compiled else []
-        if unknown := tables.unknown():
-            self._notes.append(f"These ops have no rule, so their arithmetic takes no time here: {', '.join(unknown)}.")
+        self._notes += on_unknown_ops(tables)
         self._gaps = self._find_gaps()
 
     def _find_gaps(self) -> list[EvidenceGap]:
@@ -98,3 +98,9 @@ class Predictor:
             timed = replace(timed, evidence=f"{trust.evidence} Launches take what they did in profiler traces.")
         by_token = Tokens(totals[0], sum(totals[1:]) / len(totals[1:])) if len(totals) > 1 else None
         return replace(timed, range=(low / seconds, high / seconds) if seconds else (1, 1), by_token=by_token)
+
+
+def on_unknown_ops(tables: Tables) -> list[str]:
+    """A note that names the ops with no rule, if there are any."""
+    unknown = ", ".join(tables.unknown())
+    return [f"These ops have no rule, so their arithmetic takes no time here: {unknown}."] if unknown else []

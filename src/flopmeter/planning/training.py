@@ -22,6 +22,7 @@ from flopmeter.core.device import Device
 from flopmeter.core.notes import Effect, casts_doubt, effect_of
 from flopmeter.core.progress import announce
 from flopmeter.planning.splits import Degrees, Fixed, Splits
+from flopmeter.planning.timing import on_unknown_ops
 from flopmeter.running.optimizers import OptimizerOption
 from flopmeter.sources.language.model import LanguageModel
 
@@ -33,6 +34,8 @@ _OWN_SCANS = (
     "Blocks with no attention kernel, such as scans, take the time and memory of transformers' reference code. A "
     "framework's own kernels for them can be several times quicker, so this plan errs slow, perhaps past its range."
 )
+_SPLIT_SCANS = "scans over a split sequence, whose exchanges are left out"
+_COPIED_KEYS = "keys' heads that tensor ranks must copy, whose extra weights and work are left out"
 _ALL_EXPERTS = (
     "This model's reference code runs every expert on every token, and the plan has that time and memory. A framework "
     "that routes its tokens is much quicker, so this plan errs slow, past its range."
@@ -62,6 +65,7 @@ class TracedModel:
         ]
         self.has_attention_throughout = all(one.exchanged.attentions for one in self.step.sections if one.is_block)
         self.notes += [] if self.has_attention_throughout else [_OWN_SCANS]
+        self.notes += on_unknown_ops(run.tables)
         executed = sum(op.work.products for op in run.ops)
         if executed > 1.1 * sum(row.cost.hardware_flops for row in run.tables.rows if row.kind == "matmul"):
             self.notes.append(_ALL_EXPERTS)
@@ -202,6 +206,8 @@ class Planner:
             (model.structure.experts > 0, "a model with experts", FAR_GAP),
             (not model.has_attention_throughout, "blocks with no attention kernel", FAR_GAP),
             (split.cp > 1 and not swaps, "keys that go round a ring", NEAR_GAP),
+            (split.cp > 1 and not model.has_attention_throughout, _SPLIT_SCANS, FAR_GAP),
+            (model.structure.key_heads % split.tp > 0, _COPIED_KEYS, NEAR_GAP),
             (split.gpus > 1 and cluster.is_pcie, "links over PCIe", FAR_GAP),
             (not model.step.framework.fused_kernels, "the model's own kernels", NEAR_GAP),
             (model.is_lower_bound, "work that could not be counted", FAR_GAP),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flopmeter.analysis.ordered.record import BEFORE_THE_CALL, Buffer, OrderedRun, RunOp
 from flopmeter.core.device import Device
+from flopmeter.core.target import sm_number
 
 MIB = 1 << 20
 _PLAIN_PRODUCTS = ("aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm", "aten._scaled_mm", "aten._grouped_mm")
@@ -33,7 +34,7 @@ class Allocator(NamedTuple):
             return Allocator(1)
         if device is not None and device.vendor == "AMD":
             return Allocator(512, 64 * MIB, during_any_product=76 * MIB)
-        is_recent = device is not None and device.capability.startswith("sm") and int(device.capability[2:]) >= 90
+        is_recent = device is not None and sm_number(device.capability) >= 90
         return Allocator(512, 32 * MIB if is_recent else 8 * MIB + MIB // 8, during_addmm=MIB)
 
     def rounded(self, size: int) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from flopmeter.analysis.ordered.liveness import is_a_cpu
 from flopmeter.analysis.timing.speeds import Speeds
+from flopmeter.core.target import sm_number
 
 # What each gap in the evidence adds to a range, as a logarithm on either side. These are judged, and not fitted.
 NEAR_GAP, FAR_GAP, NO_EVIDENCE = 0.15, 0.25, 0.45
@@ -48,8 +49,8 @@ def device_gaps(speeds: Speeds, measured: str) -> list[EvidenceGap]:
         return []
     if device.name in measured_on["kernels"]:
         return [EvidenceGap("a card of which only single products and attention were measured", NEAR_GAP)]
-    if device.capability.startswith("sm"):
-        return [EvidenceGap("a card that was not measured", NEAR_GAP if int(device.capability[2:]) >= 80 else FAR_GAP)]
+    if number := sm_number(device.capability):
+        return [EvidenceGap("a card that was not measured", NEAR_GAP if number >= 80 else FAR_GAP)]
     return [EvidenceGap("a kind of device that was not measured", NO_EVIDENCE)]
 
 

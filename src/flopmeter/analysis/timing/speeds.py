@@ -15,6 +15,7 @@ from flopmeter.analysis.timing.kernel import VECTOR, TimedKernel
 from flopmeter.analysis.timing.predicted import Limit
 from flopmeter.core.device import Device
 from flopmeter.core.errors import InputError
+from flopmeter.core.target import sm_number
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.toml")
 _VECTOR_RATES = ("fp32", "fp64")
@@ -101,7 +102,7 @@ class Speeds:
         """The FLOP/s that a unit can keep up."""
         # Later SMs have twice the fp32 lanes, and no more of what issues loads and computes indices.
         capability = self.device.capability
-        has_few_lanes = capability.startswith("sm") and int(capability[2:]) <= 80
+        has_few_lanes = 0 < sm_number(capability) <= 80
         if unit == VECTOR:
             return self._peak("fp32") * (2 if has_few_lanes else 1) * self.clock_share
         if unit not in _VECTOR_RATES:

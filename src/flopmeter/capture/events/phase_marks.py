@@ -20,7 +20,7 @@ from flopmeter.machine.clock import EventClock, HostClock
 
 _WITH_EVENTS = ("cuda", "xpu")
 # Marking a step's phases takes about 50 µs. So past the first steps, short ones are divided only this often.
-_ALWAYS_DIVIDED, _SECONDS_BETWEEN_DIVIDED = 100, 0.25
+_ALWAYS_DIVIDED, _SECONDS_BETWEEN_DIVIDED = 100, 0.5
 _MOST_MARKS = 4096  # in one step
 _MOST_WAITING = 2048  # steps
 # The steps in which collectives are counted. They are the same on every rank, and after DDP's own first two.
