@@ -114,7 +114,7 @@ class Recorder(CountState):
         routers = {choice.where.name for choice in self.choices}
         parameters = experts.with_active_shares(parameter_table(self.index.without_copies(named)), self.banks, routers)
         tallies = Tallies(self.attribution.sites.values())
-        op_costs = dict.fromkeys([op_cost for op_cost, _, _ in tallies.summary])
+        op_costs = tallies.op_costs()
         missing = {op_cost.op: op_cost.missing for op_cost in op_costs if op_cost.missing is not None}
         self._notes |= {note: None for op_cost in op_costs for note in op_cost.notes}
         self._notes |= dict.fromkeys(experts.doubts(self.banks, named))

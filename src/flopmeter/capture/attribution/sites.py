@@ -7,7 +7,7 @@ timeline of which module was running at each number tells where a backward op ca
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class Site:
     module: ModuleRecord
     phase: Phase
     scope: Scope | None
-    tally: dict[OpCost, int] = field(default_factory=dict)
+    tally: dict[OpCost, int]
     in_backward: Site | None = None  # where its nodes' backward belongs, once that has been looked up
 
 
@@ -86,9 +86,9 @@ class Attribution:
         self._node_facts: tuple[Site, ModuleRecord, bool] = (self.frames[0].site, index.outside, False)
 
     def site_of(self, module: ModuleRecord, phase: Phase, scope: Scope | None = None) -> Site:
-        site = self.sites.get((module, phase, scope))
+        site = self.sites.get(key := (module, phase, scope))
         if site is None:
-            site = self.sites[module, phase, scope] = Site(module, phase, scope)
+            site = self.sites[key] = Site(module, phase, scope, {})
         return site
 
     def current(self) -> Site:

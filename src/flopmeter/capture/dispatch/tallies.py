@@ -26,30 +26,39 @@ class Tallies:
             for site in sites
             if site.tally
         ]
-        everywhere: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = {}
+
+    def op_costs(self) -> list[OpCost]:
+        """Each one that is charged somewhere."""
+        ran: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = defaultdict(dict)
         for _, _, phase, scope, tally in self._sites:
-            if (merged := everywhere.get((phase, scope))) is None:
-                merged = everywhere[phase, scope] = {}
-            for op_cost, calls in tally.items():
-                merged[op_cost] = merged.get(op_cost, 0) + calls
-        self.summary = [
-            (op_cost, charge, calls)
-            for (phase, scope), tally in everywhere.items()
-            for op_cost, calls in tally.items()
-            for charge in charges_in(op_cost, phase, scope)
-        ]
+            ran[phase, scope] |= tally
+        charged: dict[OpCost, int] = {}
+        for (phase, scope), tally in ran.items():
+            charged |= tally if scope is None else {one: 1 for one in tally if any(charges_in(one, phase, scope))}
+        return list(charged)
 
     def rows_for_totals(self) -> tuple[Row, ...]:
         """A few rows that add up to the same totals."""
         by_kind: dict[Any, tuple[list[int], list[Cost]]] = defaultdict(lambda: ([], []))
-        for _, (kind, _, _, cost), calls in self.summary:
-            times, costs = by_kind[kind]
-            times.append(calls)
-            costs.append(cost)
+        for (phase, scope), tally in self._everywhere().items():
+            for op_cost, calls in tally.items():
+                for kind, _, _, cost in charges_in(op_cost, phase, scope):
+                    times, costs = by_kind[kind]
+                    times.append(calls)
+                    costs.append(cost)
         return tuple(
             Row("", "", "forward", kind, "", (), "counted", _sum_of(times, costs))
             for kind, (times, costs) in by_kind.items()
         )
+
+    def _everywhere(self) -> dict[tuple[Phase, Scope | None], dict[OpCost, int]]:
+        """The tallies of all modules together."""
+        everywhere: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = defaultdict(dict)
+        for _, _, phase, scope, tally in self._sites:
+            merged = everywhere[phase, scope]
+            for op_cost, calls in tally.items():
+                merged[op_cost] = merged.get(op_cost, 0) + calls
+        return everywhere
 
     def rows(self) -> tuple[Row, ...]:
         """One row for each set of labels, in order of first appearance."""

@@ -21,7 +21,7 @@ _COPIES = ("aten::clone", "aten::_to_copy")
 _MAKE_OR_COPY_ZEROS = ("aten::zeros", *_COPIES)
 _DATA_DEPENDENT = frozenset({"dynamic_output_shape", "data_dependent_output"})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
-_PLAIN = frozenset({int, bool, float, list, tuple, type(None)})
+_PLAIN = frozenset({int, bool, float, list, tuple, type(None), torch.dtype, torch.device, torch.layout})
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _SIGNIFICANT_SCALARS = frozenset({0.0, 1.0, 2.0, float("inf"), float("-inf")})
 
