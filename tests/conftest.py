@@ -32,7 +32,7 @@ NOT_ON_THE_OLDEST = {
     r"tracers_see_what_they_see_with_no_meter\[False": "its make_fx records one more detach under any dispatch mode",
     "test_control_flow_that_repeats": "its cond refuses operands that alias",
     "test_products_and_results": "it rounds a few more gradients differently under a dispatch mode",
-    "test_an_unchanged_script_equals": "its metered total has 4 FLOPs more, for a cause not yet found",
+    "test_an_unchanged_script_equals": "importing its compiler runs two products, which only the script counts",
     r"test_an_eager_step\[(llama|checkpointed)": "its traces give 0.6% more FLOPs outside products",
     r"test_an_indexer_tells.*deepseek_v32": "its transformers needs a mask there",
     "test_a_router_with_options": "its transformers has another LongCat",

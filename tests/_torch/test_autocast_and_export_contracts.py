@@ -25,10 +25,19 @@ def test_the_lists_of_ops_are_those_that_cuda_is_built_with():
 def test_autocast_is_followed_inside_the_blocks_alone():
     x, own_init = torch.ones(2, 2, device="meta"), torch.autocast.__init__
     with autocast.following_cuda_autocast(), autocast.autocast_block(torch.float16):
-        assert autocast.is_followed() and autocast.is_in_a_block()
+        assert autocast.is_followed() and autocast.open_blocks() == 1
         assert (x @ x).dtype == autocast.narrowed(x).dtype == torch.float16
-    assert not autocast.is_followed() and not autocast.is_in_a_block()
+    assert not autocast.is_followed() and autocast.open_blocks() == 0
     assert (x @ x).dtype == torch.float32 and torch.autocast.__init__ is own_init
+
+
+def test_autocast_that_was_left_open_is_put_back():
+    before, x = autocast.AutocastState(), torch.ones(2, 2)
+    torch.autocast("cpu", torch.float16, cache_enabled=False).__enter__()
+    assert ((x @ x).dtype, autocast.open_blocks()) == (torch.float16, 1)
+    before.put_back()
+    assert ((x @ x).dtype, autocast.open_blocks()) == (torch.float32, 0)
+    assert torch.get_autocast_dtype("cpu") == torch.bfloat16 and torch.is_autocast_cache_enabled()
 
 
 def test_a_saved_graph_runs_node_by_node(tmp_path):

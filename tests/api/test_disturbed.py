@@ -23,18 +23,20 @@ def torchs_state():
         "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
         "keys": (str(torch._C._dispatch_tls_local_include_set()), str(torch._C._dispatch_tls_local_exclude_set())),
         "hooks": (len(modules._global_forward_pre_hooks), len(modules._global_forward_hooks)),
+        "autocast": [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
+        "autocast blocks": (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
         "counts": process._users,
         "handler": signal.getsignal(signal.SIGINT),
         "random": torch.get_rng_state().tolist(),
     }
 
 
-def interrupted(call, moment):
+def interrupted(call, moment, only_in=""):
     """Presses Ctrl-C at one of the moments at which Python takes a signal. Returns False if the call ended first."""
     moments = itertools.count()
 
     def look(frame, event, argument):
-        if event in ("call", "c_return") and next(moments) == moment:
+        if event in ("call", "c_return") and only_in in frame.f_code.co_filename and next(moments) == moment:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
@@ -64,6 +66,28 @@ def test_ctrl_c_at_any_moment_leaves_torch_and_the_model_as_they_were(device, st
         assert torchs_state() == before, moment
         assert model[0].weight.grad is None and (device == "meta" or model[0].num_batches_tracked == 0), moment
     assert moment > 500
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("asked", [None, "bf16"])
+def test_ctrl_c_in_any_of_autocasts_own_code_leaves_it_as_it_was(asked, request):
+    def program(x):
+        with torch.autocast("cpu", torch.float16):
+            return x @ x
+
+    def count():
+        return fm.count(program, torch.ones(2, 2), autocast=asked)
+
+    own_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, own_handler))
+    count()
+    before = torchs_state()
+    for moment in itertools.count():
+        if not interrupted(count, moment, only_in="autocast"):
+            break
+        gc.collect(0)
+        assert torchs_state() == before, moment
+    assert moment > 20
 
 
 def test_tasks_that_each_record_get_their_own_work():

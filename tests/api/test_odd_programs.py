@@ -37,6 +37,7 @@ def test_gradients_inside_a_custom_backward_are_backward_work():
     assert (report.macs, report.where(phase="recompute").hardware_flops) == (3 * 500, 2 * 500)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch_geometric needs TorchScript")
 def test_a_size_that_follows_from_an_inputs_values_stays_in_the_formula():
     from torch_geometric.nn import GCNConv
 

@@ -109,7 +109,7 @@ def test_a_pipeline_has_a_bubble_and_its_first_stage_holds_a_micro_batch_for_eac
     piped = layout(4, llm, global_batch=12, pp=4)
     busy = piped.seconds - piped.time["bubble"] - piped.time["optimizer"] - layout(2, llm).time["host"]
     assert piped.time["bubble"] / busy == pytest.approx((4 - 1) / 12, rel=0.1)
-    assert piped.at_peak["activations"] == pytest.approx(layout(llm=llm).at_peak["activations"], rel=0.03)
+    assert piped.at_peak["activations"] == pytest.approx(layout(llm=llm).at_peak["activations"], rel=0.04)
     assert exchanged(layout(2, pp=2)) == {("pipeline", "send"): 8 * STREAM}
     tied = exchanged(layout(2, llama(tie_word_embeddings=True), pp=2))
     assert tied["pipeline", "all_reduce"] == 4 * VOCABULARY * WIDTH

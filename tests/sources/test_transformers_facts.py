@@ -112,6 +112,7 @@ def test_a_cache_has_layers_of_keys_and_can_be_rewound():
 def test_a_compressed_cache_is_named_so():
     if "deepseek_v4" not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers has no deepseek_v4")
+    assert transformers.DeepseekV4ForCausalLM  # whose module brings its kinds of cache
     cache = transformers.DynamicCache(config=config_of("deepseek_v4", num_hidden_layers=4))
     assert any(facts.is_compressed(name) for layer in facts.layers_of(cache) for name in vars(layer))
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from flopmeter._torch.dispatch import DispatchKey
+from flopmeter.core.interrupts import interrupts_held
 
 _KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _BOTH_KEYS = torch._C.DispatchKeySet(_KEY).add(DispatchKey.AutocastCPU)
@@ -96,10 +97,33 @@ def autocast_block(dtype: torch.dtype) -> Iterator[None]:
         torch.set_autocast_dtype("cuda", own_dtype)
 
 
-def is_in_a_block() -> bool:
-    """Whether a `torch.autocast` block is open, even one that has switched itself off."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0
+def open_blocks() -> int:
+    """How many `torch.autocast` blocks are open, with any that have switched themselves off."""
+    with interrupts_held():  # a block that seems open for good would keep its stale casts of the weights
+        torch.autocast_increment_nesting()
+        return int(torch.autocast_decrement_nesting())
+
+
+class AutocastState:
+    """This thread's autocast, as it is now."""
+
+    def __init__(self) -> None:
+        accelerator = torch.accelerator.current_accelerator()
+        kinds = {"cpu", "cuda", *([] if accelerator is None else [accelerator.type])}
+        self._settings = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
+        self._blocks, self._caches, self._casts = open_blocks(), torch.is_autocast_cache_enabled(), _HERE.casts
+
+    def put_back(self) -> None:
+        """Closes the blocks that were cut off while they were entered or left."""
+        for kind, is_on, dtype in self._settings:
+            torch.set_autocast_enabled(kind, is_on)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_autocast_cache_enabled(self._caches)
+        _HERE.casts = self._casts
+        for _ in range(open_blocks() - self._blocks):
+            torch.autocast_decrement_nesting()
+        if not self._blocks:
+            torch.clear_autocast_cache()
 
 
 def _init_on_the_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:

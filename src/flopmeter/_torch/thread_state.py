@@ -8,12 +8,15 @@ from collections.abc import Iterator
 
 import torch
 
+from flopmeter._torch.autocast import AutocastState
+
 
 class ThreadState:
-    """This thread's gradient mode and modes, as they are now."""
+    """This thread's gradient mode, autocast and modes, as they are now."""
 
     def __init__(self) -> None:
         self._has_gradients = torch.is_grad_enabled()
+        self._autocast = AutocastState()
         self._dispatch_modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
         self._function_modes = torch.overrides._get_current_function_mode_stack()
 
@@ -23,6 +26,7 @@ class ThreadState:
         while torch._C._len_torch_dispatch_stack():
             torch._C._pop_torch_dispatch_stack(None)
         torch._C._set_grad_enabled(self._has_gradients)
+        self._autocast.put_back()
         for mode in self._dispatch_modes:
             torch._C._push_on_torch_dispatch_stack(mode)
         for function_mode in self._function_modes:

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.operators, pytest.mark.filterwarnings("ignore"), pytes
 MAKES_VALUES = {
     *("full", "full_like", "new_full", "fill_", "index_fill", "masked_fill", "scalar_tensor", "_unsafe_masked_index"),
     *("arange", "linspace", "_to_copy"),
-    *("rand", "randn", "randn_like", "randint_like", "normal", "normal_", "log_normal_", "uniform_"),
+    *("rand", "rand_like", "randn", "randn_like", "randint_like", "normal", "normal_", "log_normal_", "uniform_"),
     *("cauchy_", "exponential_", "geometric_"),
 }
 

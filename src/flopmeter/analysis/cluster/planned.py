@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -66,7 +68,7 @@ class PlannedStep:
 
     @property
     def seconds(self) -> float:
-        return sum(self.spent.values())
+        return functools.reduce(operator.add, self.spent.values(), 0.0)  # `sum` rounds otherwise from Python 3.12 on
 
     @property
     def peak(self) -> int:

@@ -37,4 +37,4 @@ class Autocast(NamedTuple):
 
 def has_switched_itself_off() -> bool:
     """Whether the caller is in an autocast block that does nothing, as CUDA's does where there is no GPU."""
-    return autocast.is_in_a_block() and autocast_precision() is None and not torch.cuda.is_available()
+    return autocast.open_blocks() > 0 and autocast_precision() is None and not torch.cuda.is_available()
