@@ -6,6 +6,7 @@ import functools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 from flopmeter.capture.attribution.sites import Site
@@ -15,6 +16,7 @@ from flopmeter.core.cost import Cost
 from flopmeter.core.rows import Phase, Row
 
 _CAST = ("fp32", "tf32", "fp16", "bf16")
+_as_a_row: Callable[[Any], Row] = functools.partial(tuple.__new__, Row)  # a third of the time of Row(...)
 
 
 class Tallies:
@@ -62,17 +64,13 @@ class Tallies:
 
     def rows(self) -> tuple[Row, ...]:
         """One row for each set of labels, in order of first appearance."""
-        costs_of: Callable[..., list[tuple[str, tuple[Any, ...]]]] = functools.cache(
-            _costs_of
-        )  # equal layers have equal tallies
+        fields_of: Callable[..., list[tuple[Any, ...]]] = functools.cache(_fields_of)  # equal layers have equal tallies
         sites_in = Counter((module, phase) for module, _, phase, _, _ in self._sites)
         rows: list[Row] = []
         places: dict[tuple[Any, ...], int] = {}
         for module, autocast, phase, scope, tally in self._sites:
-            own = [
-                tuple.__new__(Row, (op, module, phase, *rest))  # a third of the time of Row(...)
-                for op, rest in costs_of(tuple(tally.items()), autocast, phase, scope)
-            ]
+            ops, *later_fields = fields_of(tuple(tally.items()), autocast, phase, scope)
+            own = map(_as_a_row, zip(ops, repeat(module), repeat(phase), *later_fields))
             if sites_in[module, phase] == 1:
                 rows += own
                 continue
@@ -88,10 +86,10 @@ def _sum_of(times: list[int], costs: list[Cost]) -> Cost:
     return Cost(*(sum(map(operator.mul, times, measures)) for measures in zip(*costs, strict=True)))
 
 
-def _costs_of(
+def _fields_of(
     tally: tuple[tuple[OpCost, int], ...], autocast: str | None, phase: Phase, scope: Scope | None
-) -> list[tuple[str, tuple[Any, ...]]]:
-    """Each op of a site, with the fields of its row that follow the phase."""
+) -> list[tuple[Any, ...]]:
+    """The columns of a site's rows, but for the module and the phase."""
     costs: dict[tuple[Any, ...], Cost] = {}
     for op_cost, calls in tally:
         for kind, precision, status, once in charges_in(op_cost, phase, scope):
@@ -100,4 +98,4 @@ def _costs_of(
             labels = op_cost.op, kind, precision, op_cost.shapes, status
             cost = once if calls == 1 else once * calls
             costs[labels] = costs[labels] + cost if labels in costs else cost
-    return [(labels[0], (*labels[1:], cost)) for labels, cost in costs.items()]
+    return [*zip(*costs, strict=True), tuple(costs.values())]

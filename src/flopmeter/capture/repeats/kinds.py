@@ -139,6 +139,8 @@ class ValueKinds:
             return str, value.replace(f".{number}.", ".*.")
         if type(value) in _PLAIN:
             return type(value), value
+        if id(value) in self._by_block:  # asked first, since a config is slow to say what it is not
+            return self._kind_of_an_object(value, number)
         if isinstance(value, torch.Tensor):
             is_plain = value.layout == torch.strided
             return (weakref.ref(value.untyped_storage()), Form.of(value)) if is_plain else object()
@@ -154,6 +156,9 @@ class ValueKinds:
             return value.__func__
         if isinstance(value, nn.Module) and not (children_of(value) or parameters_of(value) or buffers_of(value)):
             return type(value), self.kind_of(attributes_of(value), number)
+        return self._kind_of_an_object(value, number)
+
+    def _kind_of_an_object(self, value: object, number: int) -> object:
         if id(value) not in self._by_block:  # such as a config. It is held, so that its id stays its own.
             held = getattr(value, "__dict__", {}).values() if not isinstance(value, type) else ()
             self._by_block[id(value)] = value, [one for one in held if self._has_one_each(one)]
