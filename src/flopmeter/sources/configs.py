@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from flopmeter._torch.tensors import tensors_held_in
+from flopmeter.capture.attribution.modules import tensors_held_in
 from flopmeter.core.errors import FlopmeterError, InputError, unknown_name
 from flopmeter.core.extras import require
 from flopmeter.core.faults import is_our_fault

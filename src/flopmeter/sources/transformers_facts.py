@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flopmeter._torch.tensors import modules_in
+from flopmeter.capture.attribution.modules import modules_in
 
 PLAIN_TOKEN = 5  # tokens 0 and 1 often pad, which some models look for
 USUAL_LENGTH = 1024

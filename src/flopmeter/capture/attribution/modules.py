@@ -15,6 +15,8 @@ from torch import nn
 
 from flopmeter._torch.graphs import origins_by_line
 from flopmeter._torch.tensors import children_of, class_name_of, parameters_of
+from flopmeter._torch.tensors import modules_in as modules_in
+from flopmeter._torch.tensors import tensors_held_in as tensors_held_in
 from flopmeter.capture.tensors.quantised import LAZY_SHAPE, weights_of
 from flopmeter.capture.tensors.shapes import shape_of
 from flopmeter.capture.tensors.trees import storage_of, tensors_in

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flopmeter._torch.tensors import modules_in, tensors_held_in
 from flopmeter.analysis.ordered.record import OrderedRun
 from flopmeter.capture.attribution.experts import Bank
+from flopmeter.capture.attribution.modules import modules_in, tensors_held_in
 from flopmeter.capture.dispatch.count_state import LoopError
 from flopmeter.capture.recorder import Recorder
 from flopmeter.capture.repeats.blocks import Caches, RepeatedBlocks
