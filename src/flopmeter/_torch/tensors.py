@@ -74,7 +74,8 @@ def tensors_held_in(model: nn.Module) -> list[torch.Tensor]:
 
 
 def parameters_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [(name, tensor) for name, tensor in module._parameters.items() if tensor is not None]
+    held = module._parameters
+    return [(name, tensor) for name, tensor in held.items() if tensor is not None] if held else []
 
 
 def buffers_of(module: nn.Module) -> Any:

@@ -75,7 +75,7 @@ class ModuleIndex:
         return self._bare_by_type[type(module)]
 
     def _add_tree(self, root: nn.Module, caller: ModuleRecord) -> ModuleRecord:
-        for _, module in _walk(root, ""):
+        for module in modules_in(root):
             if id(module) not in self.by_id:
                 self.by_id[id(module)] = ModuleRecord(module, caller)
                 self._on_found(module)
@@ -103,7 +103,8 @@ class ModuleIndex:
             self._holders[id(parameter)] = self.outside
             for record in reversed(self.by_id.values()):
                 assert record.module is not None
-                self._holders |= {id(tensor): record for _, tensor in parameters_of(record.module)}
+                for _, tensor in parameters_of(record.module):
+                    self._holders[id(tensor)] = record
         return self._holders[id(parameter)]
 
     def settle_names(self) -> tuple[nn.Module | None, list[tuple[str, nn.Module]]]:
