@@ -57,7 +57,7 @@ def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
-    """What `model.modules()` gives, in a quarter of the time, since no names are made."""
+    """What `model.modules()` gives, more quickly, since no names are made."""
     found: dict[int, nn.Module] = {}
     waiting: list[nn.Module | None] = [model]
     while waiting:

@@ -11,7 +11,7 @@ from flopmeter.capture.events.phase_marks import StepEnd
 class Backlog(collections.deque[tuple[Any, float, StepEnd]]):
     """Each step's key, seconds and end.
 
-    A step leaves the processor's caches cold, so entering it at once takes ten times as long as entering it with
+    A step leaves the processor's caches cold, so entering it at once takes longer than entering it with
     others. It may wait here while `steps_left` and `seconds_left` last, which is until something is due.
     """
 

@@ -66,8 +66,6 @@ def doubts(banks: list[Bank], named: list[tuple[str, nn.Module]]) -> list[str]:
     by_module = {bank.module: bank for bank in banks}
     notes: list[str] = []
     for name, module in named:
-        if "expert" not in (name + type(module).__name__).lower():
-            continue
         held = _stacked_experts(module) or _listed_experts(name, module)
         if held > 1 and not any(is_within(name, bank) for bank in by_module):
             notes.append(_UNROUTED)

@@ -16,12 +16,10 @@ class NodeTimeline(Generic[Maker]):
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._makers: list[Maker] = []
-        self._latest: Maker | None = None
 
     def add(self, first_number: int, maker: Maker) -> None:
         """The nodes from this number on are this maker's. A very long timeline forgets its older half."""
-        if maker != self._latest:
-            self._latest = maker
+        if not self._makers or self._makers[-1] != maker:
             self._starts.append(first_number)
             self._makers.append(maker)
             if len(self._starts) > _LONGEST:

@@ -111,15 +111,13 @@ class Hooks:
             return
         caller = self._attribution.current()
         record = record or self._index.find(module, caller.module)
+        # A module's forward that runs during backward is being run again.
+        phase: Phase = "recompute" if caller.phase in ("backward", "recompute") else "forward"
         declaration = declaration_of(module)
-        if caller.phase == "forward" and caller.scope is None:
-            site = self._attribution.site_of(record, "forward", declaration)
-        else:
-            # A module's forward that runs during backward is being run again.
-            phase: Phase = "recompute" if caller.phase in ("backward", "recompute") else "forward"
-            inherited = caller.scope if caller.phase != "backward" and not leaves_out_children(caller.scope) else None
-            site = self._attribution.site_of(record, phase, declaration or inherited)
-        frame = self._attribution.open(module, caller, site)
+        inherited = caller.scope if caller.phase != "backward" and not leaves_out_children(caller.scope) else None
+        frame = self._attribution.open(
+            module, caller, self._attribution.site_of(record, phase, declaration or inherited)
+        )
         if record.first_call is None:
             self._first_call(record, module, args, frame)
         if record.graph_lines:

@@ -81,11 +81,10 @@ class CountingMode(dispatch.Mode):
         op_cost = info.free_cost
         if op_cost is None:
             try:
-                key = described(args, info.ignores_scalars, [info])
                 if kwargs:
-                    key += kwargs
-                    described(kwargs.values(), info.ignores_scalars, key)
-                op_cost = self._op_costs.get(tuple(key))
+                    op_cost = self._op_costs.get(key_of(info, args, kwargs, is_symbolic=False))
+                else:
+                    op_cost = self._op_costs.get(tuple(described(args, info.ignores_scalars, [info])))
             except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
                 op_cost = None
             is_watched = self._unwritten or self._drawn or (self._guard and info.written)

@@ -21,13 +21,13 @@ from flopmeter._torch import autograd, compiled, hooks, quiet_mode
 from flopmeter._torch.compiled import CompiledCall as CompiledCall
 from flopmeter.analysis.jobs.phases import Mark
 from flopmeter.capture.events.phase_marks import PhaseMarks
+from flopmeter.capture.tensors.trees import SCALARS
 
 Wanted = TypeVar("Wanted")
 
 _MOST_LISTED = 8  # items that are looked at in a list, such as one of optimizers
 _MOST_REMEMBERED = 4096
 _MOST_UNHEARD = 64  # calls in a step, after which the listener is told again
-_SCALARS = frozenset({type(None), bool, int, float, str})
 _CALLED = Mark.CALLED  # a plain name is much quicker to look up
 
 
@@ -205,7 +205,7 @@ def _key_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         for value in (*args, *kwargs.values()):
             if type(value) is torch.Tensor:
                 key.append(value.shape)
-            elif type(value) not in _SCALARS:
+            elif type(value) not in SCALARS:
                 return ()
     except RuntimeError:  # a nested tensor has no shape
         return ()

@@ -161,7 +161,8 @@ class ValueKinds:
     def _kind_of_an_object(self, value: object, number: int) -> object:
         if id(value) not in self._by_block:  # such as a config. It is held, so that its id stays its own.
             held = getattr(value, "__dict__", {}).values() if not isinstance(value, type) else ()
-            self._by_block[id(value)] = value, [one for one in held if self._has_one_each(one)]
+            # A list may yet grow to have an item for each block.
+            self._by_block[id(value)] = value, [one for one in held if isinstance(one, list) or self._has_one_each(one)]
         return id(value), tuple(self._pick(listed, number) for listed in self._by_block[id(value)][1])
 
     def _pick(self, listed: Sequence[Any], number: int) -> object:

@@ -59,11 +59,11 @@ def weights_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor | None, St
 
 
 def _stored(tensor: Any, module: nn.Module) -> StoredWeight:
-    if type(tensor) is nn.Parameter:
-        return StoredWeight(tuple(tensor.shape), precision_name(tensor.dtype), tensor.numel() * tensor.itemsize)
     if nn.parameter.is_lazy(tensor):
         return StoredWeight(LAZY_SHAPE, precision_name(tensor.dtype), 0)
     shape, own_bytes = tuple(tensor.shape), tensor.numel() * tensor.dtype.itemsize
+    if type(tensor) is nn.Parameter:
+        return StoredWeight(shape, precision_name(tensor.dtype), own_bytes)
     if (state := getattr(tensor, "quant_state", None)) is not None:  # bitsandbytes, in four bits
         nested = getattr(state.state2, "absmax", None)
         return StoredWeight(tuple(state.shape), "fp4", math.prod(state.shape) // 2 + _bytes([state.absmax, nested]))
@@ -85,9 +85,7 @@ def _may_be_packed(module: nn.Module) -> bool:
 
 def _packed_weight(module: Any, held: dict[str, Any]) -> tuple[list[str], StoredWeight] | None:
     """A linear layer's weight that lies in several tensors, with their names, of which its own is the first."""
-    name = None
-    if not held.keys().isdisjoint(_PACKED):
-        name = next((name for name in _PACKED if held.get(name) is not None), None)
+    name = next((name for name in _PACKED if held.get(name) is not None), None)
     companions: tuple[str, ...] = _WITH_THE_PACKED
     if name is None and held.get("weight") is not None and precision_name(held["weight"].dtype) == "fp8":
         name, companions = "weight", _WITH_AN_FP8_WEIGHT

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 _DEEPEST = 12  # also ends the walk through a container that holds itself
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def tensors_in(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
@@ -20,7 +20,7 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
         for item in _items(value):
             if isinstance(item, torch.Tensor):
                 yield item
-            elif type(item) not in _SCALARS:
+            elif type(item) not in SCALARS:
                 yield from tensors_in(item, depth + 1)
 
 
