@@ -168,9 +168,9 @@ def test_module_internals():
     assert tensors.buffers_of(norm)["running_mean"] is norm.running_mean
     assert tensors.is_initialising(lazy)
     calls = []
-    with tensors.global_forward_hook(lambda *arguments: calls.append(len(arguments))):
+    with hooks.around_every_module(*[lambda *arguments: calls.append(len(arguments))] * 2):
         lazy(torch.rand(1))
-    assert calls == [4] and not tensors.is_initialising(lazy) and not nn.modules.module._has_any_global_hook()
+    assert calls == [2, 4] and not tensors.is_initialising(lazy) and not nn.modules.module._has_any_global_hook()
 
 
 def test_meta_tensors_carry_symbolic_sizes():
@@ -232,3 +232,17 @@ def test_narrow_products_run():
     narrow = ones.to("meta", torch.float8_e4m3fn)
     assert products.fp8_product(narrow, narrow.t())().dtype == torch.bfloat16
     assert dispatch.runner_of(aten.neg.default)(ones).eq(-1).all()
+
+
+def test_the_first_weight_is_the_first_parameter():
+    inner = nn.Sequential(nn.ReLU(), nn.Sequential(nn.LayerNorm(2, elementwise_affine=False), nn.Linear(2, 2)))
+    model = nn.Sequential(inner, nn.Linear(2, 2))
+    assert tensors.first_weight_in(model) is next(model.parameters())
+    assert tensors.first_weight_in(nn.ReLU()) is None
+
+
+def test_a_mode_sees_the_range_around_an_optimizers_step_end_even_if_the_step_raises():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    with Log() as log, pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    assert list(log.seen)[-1].startswith("profiler._record_function_exit")

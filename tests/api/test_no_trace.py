@@ -16,7 +16,6 @@ from torch._dynamo.testing import CompileCounter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import flopmeter as fm
-from flopmeter._torch import hooks
 
 
 class Stateful(nn.Module):
@@ -201,9 +200,22 @@ def test_a_count_that_starts_while_another_threads_optimizer_runs_its_hooks_brea
     assert recording.report.where(phase="optimizer").flops == 2 * 103  # each parameter, less its scaled gradient
 
 
-def test_a_warning_filter_of_the_programs_stays():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", hooks.GLOBAL_HOOKS_WARNING)
-        before = list(warnings.filters)
-        fm.count(torch.sin, torch.ones(1))
-        assert [entry for entry in warnings.filters if entry in before] == before
+def test_a_warning_that_was_shown_is_not_shown_again():
+    with warnings.catch_warnings(record=True) as shown:
+        fm.count(torch.sin, torch.ones(1))  # whose imports may add filters
+        warnings.simplefilter("default")
+        for _ in range(3):
+            with fm.record():
+                warnings.warn("once for each place", stacklevel=1)
+    assert [str(warning.message) for warning in shown].count("once for each place") == 1
+
+
+def test_only_the_programs_own_global_hooks_set_off_torchs_warning():
+    compiled = torch.compile(nn.Linear(2, 2), backend="eager")
+    with warnings.catch_warnings(record=True) as shown, fm.record():
+        warnings.simplefilter("always")
+        compiled(torch.ones(2))
+        assert not shown
+        with nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
+            compiled(torch.ones(2))
+    assert ["global hooks" in str(warning.message) for warning in shown] == [True]

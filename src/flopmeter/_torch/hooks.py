@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -17,7 +18,6 @@ from torch.nn.modules import module as modules
 
 from flopmeter._torch.autograd import MODULE_CALL, OPTIMIZER_STEP
 
-GLOBAL_HOOKS_WARNING = "Using `torch.compile\\(module\\)` when there are global hooks"  # as a pattern
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 any_autocast = torch._C._is_any_autocast_enabled
@@ -29,6 +29,14 @@ has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 _PRE_HOOKS: dict[int, Any] = modules._global_forward_pre_hooks
+# A hook after every forward has an entry in each of these.
+_AFTER_FORWARD: tuple[dict[int, Any], ...] = (
+    modules._global_forward_hooks_with_kwargs,
+    modules._global_forward_hooks_always_called,
+    modules._global_forward_hooks,
+)
+_ALL_GLOBAL_HOOKS = (_PRE_HOOKS, *_AFTER_FORWARD, modules._global_backward_hooks, modules._global_backward_pre_hooks)
+_own_ids: set[int] = set()  # of all flopmeter's global hooks
 
 
 def never_compile(function: AnyFunction) -> AnyFunction:
@@ -56,10 +64,10 @@ class HiddenHook:
     def __init__(self, hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> None:
         self.is_on = False
         self._hook = hook
-        self._id = torch.utils.hooks.RemovableHandle(_PRE_HOOKS).id
+        self._id = _new_own_id()
         _hidden_ids.add(self._id)
-        weakref.finalize(self, _hidden_ids.discard, self._id)
-        _keep_out_of_the_warning()
+        for ids in (_own_ids, _hidden_ids):
+            weakref.finalize(self, ids.discard, self._id)
 
     def switch_on(self) -> None:
         self.is_on = True
@@ -115,23 +123,37 @@ def bring_hidden_hooks_back() -> None:
         tell()
 
 
+@contextlib.contextmanager
+def around_every_module(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Global hooks during a block. `after` is given a call's keywords, and also runs when the call raises."""
+    hook_id = _new_own_id()
+    try:
+        for hooks, entry in zip(_AFTER_FORWARD, (True, True, after), strict=True):
+            hooks[hook_id] = entry
+        _PRE_HOOKS[hook_id] = before
+        yield
+    finally:
+        for hooks in (_PRE_HOOKS, *reversed(_AFTER_FORWARD)):
+            hooks.pop(hook_id, None)
+        _own_ids.discard(hook_id)
+
+
+def _new_own_id() -> int:
+    _keep_out_of_the_warning()
+    _own_ids.add(hook_id := torch.utils.hooks.RemovableHandle(_PRE_HOOKS).id)
+    return hook_id
+
+
 @functools.cache
 def _keep_out_of_the_warning() -> None:
-    """Keeps hidden hooks from setting off torch's warning on global hooks.
+    """Keeps flopmeter's hooks from setting off torch's warning on global hooks.
 
-    A compiled module warns at each call if there is a global hook. A program may have made warnings errors.
+    A compiled module warns at each call if there is a global hook, and a program may have made warnings errors. A
+    filter would not do: adding one makes Python repeat the warnings that it has already shown.
     """
-    has_any: Callable[[], Any] = modules._has_any_global_hook
 
-    def has_any_of_the_programs() -> Any:
-        if _hidden_ids.isdisjoint(_PRE_HOOKS):
-            return has_any()
-        return (
-            not _hidden_ids.issuperset(_PRE_HOOKS)
-            or modules._global_forward_hooks
-            or modules._global_backward_hooks
-            or modules._global_backward_pre_hooks
-        )
+    def has_any_of_the_programs() -> bool:
+        return not all(map(_own_ids.issuperset, _ALL_GLOBAL_HOOKS))
 
     modules._has_any_global_hook = has_any_of_the_programs
 

@@ -17,6 +17,7 @@ from flopmeter._torch.hooks import never_compile
 KernelFunction = Callable[..., Any]
 
 _IS_OLDEST = torch.__version__ < "2.9"
+_AUTOGRAD = DispatchKey.Autograd
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 
 
@@ -51,9 +52,11 @@ def math_attention_through(kernel: KernelFunction) -> Iterator[None]:
     """
     with _math_lock:
         if not _math_kernels:
-            library = _math_registration.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            # What `torch.library.Library` wraps. That leaves a finalizer behind, and takes twice as long.
+            library: Any = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
+            _math_registration.callback(library.reset)
             for backend in _backends():
-                library.impl(MATH_ATTENTION, _latest_math_kernel, f"Autograd{backend}")
+                library.impl(MATH_ATTENTION, f"Autograd{backend}", _latest_math_kernel, False)
         _math_kernels.append(kernel)
     try:
         yield
@@ -84,19 +87,22 @@ def _higher_order_ops() -> Mapping[str, Any]:
 @contextlib.contextmanager
 def higher_order_autograd_through(kernels: Mapping[str, KernelFunction]) -> Iterator[None]:
     """Gives these ops another autograd kernel, which is called with torch's own and then the arguments."""
-    ops = {name: op for name in kernels if (op := _higher_order_ops().get(name)) is not None}
-    originals = {name: op.py_kernels[DispatchKey.Autograd] for name, op in ops.items()}
-
-    def install(choose: Callable[[str], KernelFunction]) -> None:
-        for name, op in ops.items():
-            op.py_kernels[DispatchKey.Autograd] = choose(name)
-            op._dispatch_cache.clear()
-
-    install(lambda name: functools.partial(kernels[name], originals[name]))
+    all_ops = _higher_order_ops()
+    originals = []
     try:
+        for name, kernel in kernels.items():
+            if (op := all_ops.get(name)) is not None:
+                originals.append((op, original := op.py_kernels[_AUTOGRAD]))
+                _set_autograd_kernel(op, functools.partial(kernel, original))
         yield
     finally:
-        install(originals.__getitem__)
+        for op, original in originals:
+            _set_autograd_kernel(op, original)
+
+
+def _set_autograd_kernel(op: Any, kernel: KernelFunction) -> None:
+    op.py_kernels[_AUTOGRAD] = kernel
+    op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,6 +65,20 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
+def first_weight_in(model: nn.Module) -> torch.Tensor | None:
+    """The first of `model.parameters()`, found more quickly."""
+    waiting: list[nn.Module | None] = [model]
+    seen = set()
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in seen:
+            for tensor in module._parameters.values():
+                if tensor is not None:
+                    return tensor
+            seen.add(id(module))
+            waiting += reversed(module._modules.values())
+    return None
+
+
 def tensors_held_in(model: nn.Module) -> list[torch.Tensor]:
     """The parameters and buffers of a model and its parts. A shared one may come more than once."""
     held = (kind.values() for module in modules_in(model) for kind in (module._parameters, module._buffers))
@@ -86,18 +98,6 @@ def buffers_of(module: nn.Module) -> Any:
 def is_initialising(module: nn.Module) -> bool:
     """Whether a lazy module has yet to make its parameters."""
     return "_initialize_hook" in vars(module)
-
-
-@contextlib.contextmanager
-def global_forward_hook(hook: Callable[..., None]) -> Iterator[None]:
-    """A hook after every module's forward, with keywords, that also runs when the forward raises."""
-    handle = nn.modules.module.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
-    try:
-        yield
-    finally:
-        handle.remove()
-        # The handle leaves this entry behind, and compiled modules would go on warning about global hooks.
-        nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def class_name_of(module: nn.Module) -> str:

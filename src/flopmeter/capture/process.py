@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Iterator
 
 import torch
 
-from flopmeter._torch import compiled, dispatch, hooks, overrides
+from flopmeter._torch import compiled, dispatch, overrides
 from flopmeter.capture.dispatch.hooks import following_optimizers, without_module_hooks
 from flopmeter.capture.dispatch.mode import CountingMode
 from flopmeter.capture.special.higher_order import AUTOGRAD_KERNELS
@@ -37,7 +36,6 @@ def prepared_for_counting() -> Iterator[None]:
                 changes.enter_context(overrides.higher_order_ops_reaching(CountingMode))
                 changes.enter_context(LIBRARY_FUNCTIONS.for_counts())
                 changes.enter_context(following_optimizers())
-                changes.enter_context(_ignoring(hooks.GLOBAL_HOOKS_WARNING))
                 _undo = changes.pop_all()
         _users += 1
     try:
@@ -66,19 +64,3 @@ def _out_of_an_exports_way() -> Iterator[None]:
                     mode.__exit__()
                     changes.callback(mode.__enter__)
         yield
-
-
-@contextlib.contextmanager
-def _ignoring(message: str) -> Iterator[None]:
-    """Ignores one warning during a block.
-
-    Unlike `catch_warnings`, this keeps the filters that the program adds meanwhile.
-    """
-    # `filterwarnings` would take the place of an equal filter of the program's, so this one is made unlike any other.
-    warnings.filterwarnings("ignore", f"{message}(?#flopmeter)")
-    added = warnings.filters[0]
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            warnings.filters.remove(added)  # type: ignore[attr-defined]

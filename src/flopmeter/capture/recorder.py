@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from flopmeter._torch.dispatch import without_modes
+from flopmeter._torch.tensors import first_weight_in
 from flopmeter._torch.thread_state import backward_on_this_thread
 from flopmeter.capture.attribution import experts
 from flopmeter.capture.attribution.modules import parameter_table, type_name
@@ -143,5 +144,5 @@ def outside_any_count() -> contextlib.AbstractContextManager[Any]:
 
 
 def _device_of(named: list[tuple[str, nn.Module]]) -> str:
-    parameter = next(named[0][1].parameters(), None) if named else None
+    parameter = first_weight_in(named[0][1]) if named else None
     return "" if parameter is None else str(parameter.device)

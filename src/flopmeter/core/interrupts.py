@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+# `signal` wraps this in enums, which makes each call ten times as slow.
+import _signal  # type: ignore[import-not-found]  # noqa: PLC2701
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 
@@ -12,14 +13,14 @@ from collections.abc import Iterator
 def interrupts_held() -> Iterator[None]:
     """Raises a Ctrl-C that comes during a short block only at its end. A program's own handler is left alone."""
     is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if not is_main or _signal.getsignal(_signal.SIGINT) is not _signal.default_int_handler:
         yield
         return
     held = []
     try:
-        signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+        _signal.signal(_signal.SIGINT, lambda number, frame: held.append(number))
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
         if held:
             raise KeyboardInterrupt

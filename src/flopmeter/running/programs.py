@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from flopmeter.capture.attribution.modules import first_weight_in
 from flopmeter.capture.special.autocast import Autocast
 from flopmeter.core.precision import precision_name
 
@@ -48,8 +48,9 @@ def is_weightless(model: object) -> bool:
     """Whether all of a model's weights are on the meta device. Offloading leaves them there too, but runs for real."""
     if not isinstance(model, nn.Module):
         return False
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    first = next(tensors, None)
+    first = first_weight_in(model)
+    if first is None:
+        first = next(model.buffers(), None)
     if first is None or not first.is_meta or not all(tensor.is_meta for tensor in model.parameters()):
         return False
     return not any(hasattr(module, "_hf_hook") for module in model.modules())

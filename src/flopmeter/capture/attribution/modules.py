@@ -7,7 +7,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import nn
 
 from flopmeter._torch.graphs import origins_by_line
 from flopmeter._torch.tensors import children_of, class_name_of, parameters_of
+from flopmeter._torch.tensors import first_weight_in as first_weight_in
 from flopmeter._torch.tensors import modules_in as modules_in
 from flopmeter._torch.tensors import tensors_held_in as tensors_held_in
 from flopmeter.capture.tensors.quantised import LAZY_SHAPE, weights_of
@@ -38,11 +39,11 @@ class ModuleRecord:
     choices_per_token: int | None = None
     autocast: str | None = None  # the precision that autocast would give its products, in a weightless run
     hidden_ops: Sequence[str] = ()  # those of a TorchScript module that bypass the dispatcher
-    graph_lines: Mapping[int | None, ModuleRecord] = field(default_factory=dict)  # an exported program's modules
+    graph_lines: Mapping[int | None, ModuleRecord] | None = None  # an exported program's modules
     class_name: str = ""  # in the original model, for a module of an exported program
 
     def note_outputs(self, result: object) -> None:
-        if isinstance(result, torch.Tensor):
+        if type(result) is torch.Tensor:
             self.outputs = (shape_of(result),)
         else:
             self.outputs = tuple(map(shape_of, itertools.islice(tensors_in(result), _MOST_OUTPUTS)))
@@ -113,16 +114,20 @@ class ModuleIndex:
         model = self._model if self._model is not None else self._main_model(roots)
         named = [] if model is None else _walk(model, "")
         self._assign(named)
+        if others := [root for root in roots if root.module is not model]:
+            self._name_others(others, named)
+        return model, named
+
+    def _name_others(self, roots: list[ModuleRecord], named: list[tuple[str, nn.Module]]) -> None:
+        """Names the roots beside the model after their classes, and adds their modules to `named`."""
         taken = Counter(name for name, _ in named)
         for root in roots:
             assert root.module is not None and root.caller is not None
-            if root.module is not model:
-                name = child_of(root.caller.name, type_name(root.module))
-                taken[name] += 1
-                root.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
-                named += _walk(root.module, root.name)
-                self._assign(named)
-        return model, named
+            name = child_of(root.caller.name, type_name(root.module))
+            taken[name] += 1
+            root.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
+            named += _walk(root.module, root.name)
+            self._assign(named)
 
     def without_copies(self, named: list[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
         """Leaves out the modules that a model copied from its own during the count. Their weights are no new ones."""

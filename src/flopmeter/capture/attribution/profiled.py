@@ -12,10 +12,9 @@ from urllib.parse import quote
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from flopmeter._torch.autograd import profiler_range
-from flopmeter._torch.tensors import global_forward_hook
+from flopmeter._torch.hooks import around_every_module
 from flopmeter.machine.clock import synchronise
 from flopmeter.readers.traces.calls import NAMED_MODULE
 
@@ -32,7 +31,7 @@ class ModuleMarks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with register_module_forward_pre_hook(self._enter), global_forward_hook(self._leave):
+        with around_every_module(self._enter, self._leave):
             yield
 
     def _enter(self, module: nn.Module, args: object) -> None:

@@ -51,6 +51,7 @@ class Frame:
     """An open module call, optimizer step or scope. `redirect` may name another site for the next op.
 
     `is_in_a_checkpoint` says that a checkpoint is running it again, and not a custom backward of the program's.
+    `after_a_range` takes the place of `redirect` once one of the profiler's ranges has ended.
     """
 
     site: Site
@@ -58,6 +59,7 @@ class Frame:
     node: Any
     redirect: Callable[[], Site | None] | None = None
     is_in_a_checkpoint: bool = False
+    after_a_range: Callable[[], Site | None] | None = None
 
 
 class Attribution:
@@ -101,7 +103,7 @@ class Attribution:
             site = top.redirect() or self.frames[-1].site
         else:
             site = top.site
-        if _is_grad_enabled() and (number := _next_number()) != self._claimed:
+        if (number := _next_number()) != self._claimed and _is_grad_enabled():
             self._claim(number, site)
         return site
 
@@ -131,6 +133,11 @@ class Attribution:
                 del self.frames[depth:]
                 return frame
         return None
+
+    def range_ended(self) -> None:
+        """One of the profiler's ranges has ended, as that around an optimizer's step does even if the step raises."""
+        for frame in self.frames:
+            frame.redirect = frame.after_a_range or frame.redirect
 
     def _checkpoint_caller(self, running: ModuleRecord) -> ModuleRecord | None:
         """Finds the module that called the open checkpoint. Recomputed ops belong to it."""
@@ -193,6 +200,6 @@ class Attribution:
         """
         if autograd.is_in_backward() and self.frames[0].node is None:
             return self.site_of(self._index.outside, "backward")
-        if autograd.is_clipping_gradients():
+        if not _is_grad_enabled() and autograd.is_clipping_gradients():
             return self.site_of(self._index.outside, "optimizer")
         return None

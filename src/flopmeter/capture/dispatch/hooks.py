@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from flopmeter._torch.autograd import when_the_step_has_returned
 from flopmeter._torch.graphs import HIDDEN_CONVOLUTION, hidden_convolutions, running_line
-from flopmeter._torch.tensors import global_forward_hook, is_initialising
+from flopmeter._torch.hooks import around_every_module
+from flopmeter._torch.tensors import is_initialising
 from flopmeter.capture.attribution.modules import ModuleRecord
 from flopmeter.capture.attribution.sites import Frame, Site
 from flopmeter.capture.dispatch.count_state import CountState
@@ -96,8 +96,7 @@ class Hooks:
                 _INSTALLED.remove(self)
 
     def register(self) -> None:
-        self._registered.enter_context(register_module_forward_pre_hook(self._enter_module))
-        self._registered.enter_context(global_forward_hook(self._leave_module))
+        self._registered.enter_context(around_every_module(self._enter_module, self._leave_module))
 
     def unregister(self) -> None:
         self._registered.close()
@@ -149,7 +148,7 @@ class Hooks:
 
     def _site_in_graph(self, module: nn.Module, own: Site) -> Site | None:
         """The site of an op in an exported program, whose modules are never called."""
-        record = own.module.graph_lines.get(running_line(module))
+        record = (own.module.graph_lines or {}).get(running_line(module))
         return None if record is None else self._attribution.site_of(record, own.phase, own.scope)
 
     def _charge_hidden(self, op: str, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -190,8 +189,8 @@ class Hooks:
         caller = self._attribution.current()
         module = caller.module
         frame = self._attribution.open(optimizer, caller, self._attribution.site_of(module, "optimizer"))
-        # No hook runs after a step that raises, so each op checks that torch's wrapper around it is still running.
-        frame.redirect = when_the_step_has_returned(functools.partial(self._attribution.close, optimizer))
+        # No hook runs after a step that raises. So ops check that it still runs, once it may have stopped.
+        frame.after_a_range = when_the_step_has_returned(functools.partial(self._attribution.close, optimizer))
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._as_forward(kwargs["closure"], module)}
         if len(args) == 2 and callable(args[1]):

@@ -18,7 +18,7 @@ from flopmeter.capture.costing.op_cost import OpCost, free_op_cost, op_cost_for,
 from flopmeter.capture.dispatch.count_state import CountState
 from flopmeter.capture.dispatch.tasks import is_another_tasks
 from flopmeter.capture.scopes.scope import UNNEEDED, Scope
-from flopmeter.capture.tensors.op_info import OpInfo, described, key_of
+from flopmeter.capture.tensors.op_info import OpInfo, key_of, plain_key_of
 from flopmeter.capture.tensors.platforms import flash_kernel
 from flopmeter.capture.tensors.trees import map_tensors, storage_of, tensors_in
 from flopmeter.capture.weightless import answers
@@ -81,10 +81,7 @@ class CountingMode(dispatch.Mode):
         op_cost = info.free_cost
         if op_cost is None:
             try:
-                if kwargs:
-                    op_cost = self._op_costs.get(key_of(info, args, kwargs, is_symbolic=False))
-                else:
-                    op_cost = self._op_costs.get(tuple(described(args, info.ignores_scalars, [info])))
+                op_cost = self._op_costs.get(plain_key_of(info, args, kwargs))
             except (RuntimeError, TypeError):  # a layout with no strides, or an argument with no hash
                 op_cost = None
             is_watched = self._unwritten or self._drawn or (self._guard and info.written)
@@ -117,6 +114,8 @@ class CountingMode(dispatch.Mode):
             is_plain = not (self._symbolic or info.allocates)
             result = info.run(*args, **kwargs) if is_plain else self._run_free(info, args, kwargs)
             op_cost = info.free_cost
+            if info.ends_a_range:
+                self.count.attribution.range_ended()
         else:
             try:
                 key = key_of(info, args, kwargs, self._symbolic)
@@ -140,7 +139,9 @@ class CountingMode(dispatch.Mode):
         info = OpInfo(func)
         if info.is_free:
             info.free_cost = free_op_cost(info.label)
-        if not (info.is_composite or info.allocates or (info.asks_for_gradients and not info.is_free)):
+        if not (
+            info.is_composite or info.allocates or info.ends_a_range or (info.asks_for_gradients and not info.is_free)
+        ):
             self._cache.simple_ops[id(func)] = info
         self._op_infos[id(func)] = info
         return info

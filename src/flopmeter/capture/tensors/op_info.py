@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class OpInfo:
             function is None and is_aten and schema.is_view
         )
         self.free_cost: Any = None  # the one `OpCost` of all calls, which the mode gives an op that `is_free`
+        self.ends_a_range = schema.name == "profiler::_record_function_exit"
         self.is_composite = schema.is_composite
         self.may_make_zeros = schema.name in _MAKE_OR_COPY_ZEROS
         self.is_copy = schema.name in _COPIES
@@ -68,32 +69,29 @@ class OpInfo:
 
 def key_of(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], is_symbolic: bool) -> object:
     """All that a call's cost can depend on, but for the values in its tensors. Raises for odd layouts."""
-    key: list[Any] = [info]
-    described(args, info.ignores_scalars, key)
-    if kwargs:
-        key += kwargs
-        described(kwargs.values(), info.ignores_scalars, key)
+    key = plain_key_of(info, args, kwargs)
     if info.asks_for_gradients:
-        key += map(gradient_is_required, tensors_in([args, kwargs]))
-    return _with_symbols_hashable(tuple(key)) if is_symbolic else tuple(key)
+        key = key, *map(gradient_is_required, tensors_in([args, kwargs]))
+    return _with_symbols_hashable(key) if is_symbolic else key
 
 
-def described(values: Iterable[Any], ignores_scalars: bool, key: list[Any]) -> list[Any]:
-    """Adds what a cost can depend on in these values to a key, and returns the key."""
-    for value in values:
+def plain_key_of(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> tuple[Any, ...]:
+    """The key of a call whose sizes are plain numbers, and whose rule does not ask about gradients."""
+    key: tuple[Any, ...] = (info,)
+    if kwargs:
+        key, args = (info, *kwargs), (*args, *kwargs.values())
+    for value in args:
         kind = type(value)
         if kind in _TENSORS or (kind not in _PLAIN and isinstance(value, torch.Tensor)):
-            stride = value.stride()
-            key += (value.shape, stride, value.dtype, value.is_cpu or value.device)
-            if not stride or not stride[-1]:  # as a sparse tensor's are
-                key.append(value.layout)
-        elif kind is float and ignores_scalars:
-            key.append(value if value in _SIGNIFICANT_SCALARS else kind)
-        elif kind is list or kind is tuple:
-            key += (list, len(value))
-            described(value, ignores_scalars, key)
-        else:
+            key += (value.size(), value.stride(), value.dtype, value.layout, value.is_cpu or value.device)
+        elif kind is float and info.ignores_scalars:
+            key += (value if value in _SIGNIFICANT_SCALARS else kind,)
+        elif kind is not list and kind is not tuple:
             key += (kind, value)  # 1 == 1.0 == True, and they promote differently
+        elif value and type(value[0]) is int and not info.ignores_scalars:  # sizes or axes
+            key += (list, tuple(value))
+        else:
+            key += (list, tuple([plain_key_of(info, (item,)) for item in value]))
     return key
 
 

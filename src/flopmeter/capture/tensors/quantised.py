@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,28 +42,30 @@ def is_quantised(tensor: torch.Tensor) -> bool:
     return any(part.dtype.itemsize < tensor.dtype.itemsize for part in _leaves(tensor))
 
 
-def weights_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor | None, StoredWeight]]:
+def weights_of(module: nn.Module) -> list[tuple[str, torch.Tensor | None, StoredWeight]]:
     """A module's own weights, each with its name and any parameter that holds it. Scales are no weights."""
-    parameters = dict(tensors.parameters_of(module))
-    packed = _packed_weight(module, parameters | dict(tensors.buffers_of(module))) if _may_be_packed(module) else None
-    if packed is not None:
-        names, weight = packed
-        yield "weight", parameters.get(names[0]), weight
-        parameters = {name: tensor for name, tensor in parameters.items() if name not in names}
-    for name, tensor in parameters.items():
-        yield name, tensor, _stored(tensor, module)
+    weights: list[tuple[str, torch.Tensor | None, StoredWeight]] = []
+    parameters = tensors.parameters_of(module)
+    in_the_packed: list[str] = []
+    is_linear = "in_features" in vars(module) or "infeatures" in vars(module)
+    if is_linear and (packed := _packed_weight(module, dict(parameters, **tensors.buffers_of(module)))):
+        in_the_packed, weight = packed
+        weights.append(("weight", dict(parameters).get(in_the_packed[0]), weight))
+    for name, tensor in parameters:
+        if name not in in_the_packed:
+            weights.append((name, tensor, _stored(tensor, module)))
     if tensors.is_torchs_quantised_layer(module):
         with without_modes():
-            for name, tensor in tensors.unpacked_weights(module).items():
-                yield name, None, _stored(tensor, module)
+            weights += [(name, None, _stored(one, module)) for name, one in tensors.unpacked_weights(module).items()]
+    return weights
 
 
 def _stored(tensor: Any, module: nn.Module) -> StoredWeight:
+    if type(tensor) is nn.Parameter:
+        return _plainly_stored(tensor.shape, tensor.dtype)
     if nn.parameter.is_lazy(tensor):
         return StoredWeight(LAZY_SHAPE, precision_name(tensor.dtype), 0)
     shape, own_bytes = tuple(tensor.shape), tensor.numel() * tensor.dtype.itemsize
-    if type(tensor) is nn.Parameter:
-        return StoredWeight(shape, precision_name(tensor.dtype), own_bytes)
     if (state := getattr(tensor, "quant_state", None)) is not None:  # bitsandbytes, in four bits
         nested = getattr(state.state2, "absmax", None)
         return StoredWeight(tuple(state.shape), "fp4", math.prod(state.shape) // 2 + _bytes([state.absmax, nested]))
@@ -79,18 +81,21 @@ def _stored(tensor: Any, module: nn.Module) -> StoredWeight:
     return StoredWeight(shape, _format_of(largest, local.numel()), whole_bytes)
 
 
-def _may_be_packed(module: nn.Module) -> bool:
-    return "in_features" in vars(module) or "infeatures" in vars(module)
+@functools.lru_cache(maxsize=1024)  # a model has few shapes of weight
+def _plainly_stored(shape: torch.Size, dtype: torch.dtype) -> StoredWeight:
+    return StoredWeight(tuple(shape), precision_name(dtype), math.prod(shape) * dtype.itemsize)
 
 
 def _packed_weight(module: Any, held: dict[str, Any]) -> tuple[list[str], StoredWeight] | None:
     """A linear layer's weight that lies in several tensors, with their names, of which its own is the first."""
-    name = next((name for name in _PACKED if held.get(name) is not None), None)
     companions: tuple[str, ...] = _WITH_THE_PACKED
-    if name is None and held.get("weight") is not None and precision_name(held["weight"].dtype) == "fp8":
+    for name in _PACKED:
+        if held.get(name) is not None:
+            break
+    else:
         name, companions = "weight", _WITH_AN_FP8_WEIGHT
-    if name is None:
-        return None
+        if held.get(name) is None or precision_name(held[name].dtype) != "fp8":
+            return None
     names = [name, *(companion for companion in companions if held.get(companion) is not None)]
     is_spelt_out = hasattr(module, "in_features")
     shape = (module.out_features, module.in_features) if is_spelt_out else (module.outfeatures, module.infeatures)

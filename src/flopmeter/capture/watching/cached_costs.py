@@ -19,7 +19,7 @@ from flopmeter.capture.costing.op_cost import (
     op_cost_of_call,
     uses_tf32,
 )
-from flopmeter.capture.tensors.op_info import OpInfo, described, key_of
+from flopmeter.capture.tensors.op_info import OpInfo, key_of, plain_key_of
 from flopmeter.capture.tensors.trees import tensors_in
 from flopmeter.capture.watching.deferred import Deferred, DeferringDescriber
 from flopmeter.capture.weightless.meta_values import MetaValues
@@ -85,7 +85,7 @@ def cost_of_any_op(
     if info.rule is None or info.asks_for_gradients or info.has_dynamic_results or is_product:
         return cost_of(info, args, kwargs, result)
     try:
-        key = key_of(info, args, kwargs, False) if kwargs else tuple(described(args, info.ignores_scalars, [info]))
+        key = plain_key_of(info, args, kwargs)
         known = _other_costs.get(key)
         if known is None:
             stand_ins = _stand_in(args), {name: _stand_in(value) for name, value in kwargs.items()}, _stand_in(result)
