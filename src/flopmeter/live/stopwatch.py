@@ -28,11 +28,19 @@ class Stopwatch:
             self._wait()  # work from before the first step is not its own
             self._mark = self.now()
 
+    @property
+    def lap_began(self) -> float:
+        return self.now() if self._mark is None else self._mark
+
     def lap(self) -> float:
         """The time since the last lap, loading data included."""
-        now, mark = self.now(), self._mark
-        seconds = self._carried + (0.0 if mark is None or self._pauses else now - mark)
-        self._mark, self._carried = now, 0.0
+        return self.lap_at(self.now())
+
+    def lap_at(self, moment: float) -> float:
+        """Ends a lap at a moment that has passed. There must have been no pause since."""
+        mark = self._mark
+        seconds = self._carried + (0.0 if mark is None or self._pauses else max(moment - mark, 0.0))
+        self._mark, self._carried = moment, 0.0
         return seconds
 
     def rewind_to(self, moment: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Iterator
@@ -13,9 +14,9 @@ import torch
 from flopmeter.analysis.jobs.status import STEPPING, Status
 from flopmeter.analysis.reading import Reading, without_samples
 from flopmeter.analysis.step_work import StepWork
+from flopmeter.capture.events.phase_marks import StepEnd
 from flopmeter.capture.watching.audience import hidden
 from flopmeter.devices.peak_option import Peak
-from flopmeter.live.backlog import Backlog
 from flopmeter.live.identity import Identity
 from flopmeter.live.jobs.endings import ending_at_exit
 from flopmeter.live.jobs.time_keeper import TimeKeeper
@@ -53,7 +54,10 @@ class Windows:
         self.presence = Presence(outlets, now, began or now(), self._times.hangs)
         self.total = RunningTotal(pace, outlets, self.presence)
         self._open_window = None if outlets.run_file is None else outlets.run_file.open_window
-        self._backlog = Backlog()
+        # The key, the host's time and the end of each step that is not in the books yet.
+        self._backlog: collections.deque[tuple[Any, float, StepEnd]] = collections.deque()
+        self._room_in_backlog: float = 0  # in steps
+        self._backlog_due_at = self._last_step_ended = 0.0
         self._precision = ""
         self._steps = 0
         self._next_early_look: float = 1
@@ -76,17 +80,21 @@ class Windows:
         self._ledger.lengthen_last(self.stopwatch.catch_up())
 
     def add_usual(self, key: Any) -> None:
-        """Adds a whole step that was timed and not watched, and that overlapped no other."""
-        backlog = self._backlog
-        if backlog.steps_left <= 0:
+        """Adds a whole step that was timed and not watched, and that overlapped no other.
+
+        A step leaves the processor's caches cold, so entering it at once takes longer than entering it with
+        others. It waits in the backlog until something is due.
+        """
+        if self._room_in_backlog <= 0:
             self.add(key, is_timed=True)
             return
-        backlog.append((key, seconds := self.stopwatch.lap(), self.marks.ending_now()))
+        end, now = self.marks.ending_now(), self.marks.moved_at
+        self._backlog.append((key, now, end))
+        self._room_in_backlog -= 1
         if self._open_window is not None:
-            self._open_window.add_step(seconds, self.marks.moved_at)
-        backlog.steps_left -= 1
-        backlog.seconds_left -= seconds
-        if backlog.seconds_left <= 0:
+            self._open_window.add_step(now - self._last_step_ended, now)
+            self._last_step_ended = now
+        if now >= self._backlog_due_at:
             self._enter_the_backlog()
             self._do_what_is_due()
 
@@ -110,9 +118,10 @@ class Windows:
 
     def _enter_the_backlog(self) -> None:
         """Brings the books up to date. Whatever reads or changes them calls this first."""
-        self._backlog.steps_left = 0
+        self._room_in_backlog = 0
         while self._backlog:
-            key, seconds, end = self._backlog.popleft()
+            key, ended, end = self._backlog.popleft()
+            seconds = self.stopwatch.lap_at(ended)
             self.marks.end_step(end, False, False, self.source.inputs_of(key))
             self._steps += 1
             self.pace.count(1, seconds)
@@ -131,8 +140,9 @@ class Windows:
             self._look_early()
         elif not self.presence.is_resting:
             steps_to_go = min(self.pace.steps_left, self._next_early_look - self._steps) - 1
-            self._backlog.steps_left = min(steps_to_go, self.marks.undivided_steps_left, _LONGEST_BACKLOG)
-            self._backlog.seconds_left = self.pace.seconds_left
+            self._room_in_backlog = min(steps_to_go, self.marks.undivided_steps_left, _LONGEST_BACKLOG)
+            self._last_step_ended = self.stopwatch.lap_began
+            self._backlog_due_at = self._last_step_ended + self.pace.seconds_left
 
     def _look_early(self) -> None:
         """Learns what a step is like after 1, 2, 4... of them, in case the job hangs or dies in its first window."""
@@ -148,6 +158,10 @@ class Windows:
         self._enter_the_backlog()
         self.stopwatch.lap()
         self.marks.start_step()
+
+    def leave_out_the_time_since(self, moment: float) -> None:
+        self._enter_the_backlog()
+        self.stopwatch.rewind_to(moment)
 
     def pause(self) -> None:
         self._enter_the_backlog()

@@ -1,6 +1,7 @@
 """Where a meter says that its time went, on a clock that only the test moves."""
 
 import asyncio
+import json
 import threading
 
 import pytest
@@ -283,3 +284,13 @@ def test_steps_that_are_entered_late_end_windows_and_stall_as_others_do(pace, st
     reading, steps = meter.read(), 3 * steps_a_window + 77 + 21
     assert (reading.steps, reading.matmul_flops) == (steps, steps * 4 * FORWARD)
     assert (reading.seconds, reading.stall_seconds) == pytest.approx((steps * step + 3, 3))
+
+
+def test_steps_that_are_entered_late_are_in_the_file_that_outlasts_a_kill(tmp_path):
+    step = 1 / 512
+    with fm.Meter(fm.count(mlp(), torch.ones(4, 6)), peak=1000.0, window=1000, out=tmp_path) as meter:
+        train(meter, 600, forward=step)
+        assert meter._windows._backlog  # or this would test nothing
+        steps, timed_steps, seconds = json.loads(next(tmp_path.glob("*.open")).read_text().splitlines()[0])
+    assert 0.99 * 600 - 1 <= steps == timed_steps <= 600  # the counts may lag by a hundredth of the run
+    assert seconds == pytest.approx(steps * step, abs=1e-6)

@@ -45,7 +45,7 @@ class PhaseMarks:
         self.compilations = compilations()
         self.is_full = self._times_the_exchange = False
         self.ends_at_last_mark = False  # for steps that are only known to be over when the next one starts
-        self._host = HostClock(now)
+        self._now, self._host = now, HostClock(now)
         self._clock: Any = self._host
         self._next_clock: Any = self._host
         self._device = torch.device("cpu")
@@ -71,7 +71,7 @@ class PhaseMarks:
         """Starts a step here, and forgets the open one."""
         self._clock = self._next_clock
         self._marks, self._counts = [(_UPDATED, self._clock.now())], None
-        self.moved_at = self._host.now()
+        self.moved_at = self._now()
 
     def start_again(self) -> None:
         """What were taken for steps so far were not, so the open step is the first of its kind."""
@@ -80,7 +80,7 @@ class PhaseMarks:
 
     @hooks.never_compile
     def mark(self, mark: Mark) -> None:
-        self.moved_at = now = self._host.now()
+        self.moved_at = now = self._now()
         marks = self._marks
         if self.is_divided and marks and marks[-1][0] is not mark and not self._stops:
             marks.append((mark, now if self._clock is self._host else self._clock.now()))
@@ -111,7 +111,7 @@ class PhaseMarks:
 
     def ending_now(self) -> StepEnd:
         """Notes that a step ends here. `end_step` may be told so later, if this is one of `undivided_steps_left`."""
-        self.moved_at = now = self._host.now()
+        self.moved_at = now = self._now()
         moment = now if self._clock is self._host else self._clock.now()
         return moment, self.compilations.begun, self._loader_waits.seconds
 

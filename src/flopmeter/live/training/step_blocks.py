@@ -23,14 +23,14 @@ class OpenSteps:
         self.has_begun = False
         self.fault = windows.notes.fault
         self._source, self._windows = source, windows
-        self._marks = windows.marks
+        self._marks, self._stopwatch = windows.marks, windows.stopwatch
         self._open: set[int] = set()  # by their numbers
         self._begun = 0
         # The latest step that the running thread or task has begun. A task starts with that of whoever made it.
         self._latest_here = contextvars.ContextVar("flopmeter_step", default=0)
         self._lock = threading.RLock()
         self._thread = 0
-        self._is_in_backward = False
+        self._is_listening = self._is_in_backward = False
         self._overlap = False  # since the last moment at which no step was open
 
     @property
@@ -39,7 +39,7 @@ class OpenSteps:
 
     def begin(self, sizes: dict[str, Any]) -> int:
         """Returns the step's number, or 0 if it is not metered: in a pause, or as a part of another."""
-        if self._windows.stopwatch.is_paused or (self._open and self._latest_here.get() in self._open):
+        if self._stopwatch.is_paused or (self._open and self._latest_here.get() in self._open):
             return 0
         with self._lock:
             self._begun = number = self._begun + 1
@@ -54,7 +54,7 @@ class OpenSteps:
                     self._overlap = False
                     self._source.begin(sizes)
                     if self._marks.is_divided:
-                        self._thread = threading.get_ident()
+                        self._thread, self._is_listening = threading.get_ident(), True
                         backward_passes.LISTENERS[self] = None
                         self._marks.mark(Mark.BLOCK_ENTERED)
                 else:
@@ -69,7 +69,8 @@ class OpenSteps:
             if number not in self._open:  # it is not metered, or the meter was closed meanwhile
                 return
             self._open.remove(number)
-            if not self._open:
+            if self._is_listening and not self._open:
+                self._is_listening = False
                 backward_passes.LISTENERS.pop(self, None)
             try:
                 if not (has_failed or self._overlap or self._source.is_watching):

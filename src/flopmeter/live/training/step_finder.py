@@ -111,7 +111,7 @@ class StepFinder(WatchedSource):
         with self._windows.notes.catching():
             has_products = bool(self.is_watching and self.watcher.watch.tally.products)
             if self._has_begun or (has_products and self._takes_part()):
-                self._windows.stopwatch.rewind_to(self._last_seen)
+                self._windows.leave_out_the_time_since(self._last_seen)
                 if self._is_in_a_turn or self.calls or has_products:
                     self._end_turn(steps=int(self._is_a_whole_step()))
 
