@@ -219,3 +219,18 @@ def test_only_the_programs_own_global_hooks_set_off_torchs_warning():
         with nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
             compiled(torch.ones(2))
     assert ["global hooks" in str(warning.message) for warning in shown] == [True]
+
+
+def test_an_autograd_function_defined_during_a_count_meets_its_mixins_hook():
+    registered = []
+
+    class Registers:
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    with fm.record():
+
+        class Doubles(torch.autograd.Function, Registers):
+            pass
+
+    assert registered == [Doubles]

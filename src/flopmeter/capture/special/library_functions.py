@@ -38,8 +38,13 @@ class LibraryFunctions:
     @contextlib.contextmanager
     def for_counts(self) -> Iterator[None]:
         """Keeps the functions wrapped during a block, with those that are defined meanwhile."""
+
+        def on_definition(cls: Any, /, **options: Any) -> None:
+            super(_Function, cls).__init_subclass__(**options)  # a mixin may have a hook of its own
+            self._meet(cls)
+
         self._is_counted = True
-        _Function.__init_subclass__ = classmethod(lambda cls, **_: self._meet(cls))
+        _Function.__init_subclass__ = classmethod(on_definition)
         try:
             self.follow_if_wanted()
             yield
