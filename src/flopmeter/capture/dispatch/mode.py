@@ -106,6 +106,8 @@ class CountingMode(dispatch.Mode):
                 return NotImplemented  # its ops come back here, at their local sizes
             if self._is_only_tracing(args):
                 return func(*args, **kwargs)
+        if info.ends_a_range:  # first, because torch 2.8 has this op as a composite
+            self.count.attribution.range_ended()
         if info.is_composite and (composite := self._composite(info, args)):
             with self:
                 return composite(*args, **kwargs)
@@ -114,8 +116,6 @@ class CountingMode(dispatch.Mode):
             is_plain = not (self._symbolic or info.allocates)
             result = info.run(*args, **kwargs) if is_plain else self._run_free(info, args, kwargs)
             op_cost = info.free_cost
-            if info.ends_a_range:
-                self.count.attribution.range_ended()
         else:
             try:
                 key = key_of(info, args, kwargs, self._symbolic)
