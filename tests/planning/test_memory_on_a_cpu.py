@@ -86,7 +86,8 @@ class Residual(nn.Module):
 
 class Checkpointed(Residual):
     def forward(self, input):
-        return torch.utils.checkpoint.checkpoint(self.inner, input, use_reentrant=False)
+        # The generator's state, 5 kB of host memory a checkpoint, is not modelled. It is 1% of the smallest programs.
+        return torch.utils.checkpoint.checkpoint(self.inner, input, use_reentrant=False, preserve_rng_state=False)
 
 
 LAYERS = st.sampled_from(

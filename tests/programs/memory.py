@@ -16,8 +16,14 @@ import flopmeter as fm
 
 
 def measured_peak(model, inputs, loss=None, optimizer=None, autocast=None):
-    """The most that torch's profiler sees allocated in two steps of a copy that is made while it watches."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
+    """The most that torch's profiler sees allocated in two steps of a copy that is made while it watches.
+
+    oneDNN is off under autocast. Its bf16 products take buffers that differ by processor, and are not modelled.
+    """
+    with (
+        torch.backends.mkldnn.flags(enabled=not autocast, deterministic=None, allow_tf32=None),
+        torch.profiler.profile(profile_memory=True) as profiler,
+    ):
         model, inputs = copy.deepcopy((model, inputs))
         stepper = optimizer and optimizer([weight for weight in model.parameters() if weight.requires_grad])
         for _ in range(2):
