@@ -234,3 +234,20 @@ def test_an_autograd_function_defined_during_a_count_meets_its_mixins_hook():
             pass
 
     assert registered == [Doubles]
+
+
+def test_a_tensor_subclass_is_not_shown_functions_that_the_program_never_called():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return 2 * result if func in (torch.mm, torch.t) else result
+
+    def gradient():
+        weight = torch.ones(3, 3, requires_grad=True)
+        (torch.ones(2, 3).as_subclass(Doubling) @ weight).as_subclass(torch.Tensor).sum().backward()
+        return weight.grad.tolist()
+
+    with fm.record():
+        recorded = [gradient() for _ in range(2)]  # an op that is known takes a quicker way
+    assert recorded == 2 * [[[2.0] * 3] * 3]  # each weight meets two rows of ones

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -13,8 +12,6 @@ import torch
 Node = Any
 
 next_sequence_number = torch._C._autograd._get_sequence_nr
-# Nodes are numbered as their thread makes them. One that accumulates into a leaf has the largest number.
-sequence_number = operator.methodcaller("_sequence_nr")
 current_node = torch._C._current_autograd_node
 current_backward_pass = torch._C._current_graph_task_id  # a number that no other pass has
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -28,6 +25,11 @@ _SHARDING_FILES = ("_sharding_prop.py", "_decompositions.py")
 FIRST_LEAF_NUMBER = 1 << 63
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # the wrapper around every `step`
+
+
+def sequence_number(node: Node) -> int:
+    """Nodes are numbered as their thread makes them. One that accumulates into a leaf has the largest number."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def is_in_backward() -> bool:

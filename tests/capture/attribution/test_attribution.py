@@ -68,6 +68,23 @@ def test_recompute_goes_to_the_module_that_ran_it(reentrant):
     assert report.where(phase="recompute").flops == 0 < report.where(phase="recompute").bytes
 
 
+def test_recompute_goes_to_the_caller_of_a_module_that_has_just_run_outside_the_checkpoint():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(6, 6)
+
+        def again(self, x):
+            torch.ones(4, 6) @ torch.ones(6, 6)  # needs no gradient, so it makes no node
+            return self.inner(x)
+
+        def forward(self, x):
+            return checkpoint(self.again, self.inner(x), use_reentrant=False)
+
+    report = fm.count(Twice(), inputs(), backward=True)
+    assert own_products(report, "recompute", "hardware_flops") == {"": 1}  # it stops once the inputs are saved
+
+
 @pytest.mark.parametrize("outer", [False, True])
 @pytest.mark.parametrize("inner", [False, True])
 @pytest.mark.filterwarnings("ignore:None of the inputs")

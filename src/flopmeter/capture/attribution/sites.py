@@ -84,6 +84,9 @@ class Attribution:
         # Each node's site, and the module that called the checkpoint that it is in.
         self._timeline: NodeTimeline[tuple[Site, ModuleRecord | None]] = NodeTimeline()
         self._region: tuple[int, ModuleRecord] | None = None
+        # The site that made the latest nodes outside any checkpoint. Its next ones need no new entry: if it opens a
+        # checkpoint itself, its own module is the caller.
+        self._plain_maker: Site | None = None
         self._node_number = -1
         self._node_facts: tuple[Site, ModuleRecord, bool] = (self.frames[0].site, index.outside, False)
 
@@ -104,7 +107,10 @@ class Attribution:
         else:
             site = top.site
         if (number := _next_number()) != self._claimed and _is_grad_enabled():
-            self._claim(number, site)
+            if site is self._plain_maker:
+                self._claimed = number
+            else:
+                self._claim(number, site)
         return site
 
     def open(self, opener: object, caller: Site, site: Site) -> Frame:
@@ -141,7 +147,7 @@ class Attribution:
 
     def _checkpoint_caller(self, running: ModuleRecord) -> ModuleRecord | None:
         """Finds the module that called the open checkpoint. Recomputed ops belong to it."""
-        region = autograd.checkpoint_region()
+        region, self._plain_maker = autograd.checkpoint_region(), None
         if region is None:
             self._region = None
         elif self._region is None or self._region[0] != id(region):
@@ -150,6 +156,7 @@ class Attribution:
 
     def _claim(self, number: int, site: Site) -> None:
         is_plain = self._region is None and not _saved_tensor_hooks(False)
+        self._plain_maker = site if is_plain else None
         self._timeline.add(self._claimed, (site, None if is_plain else self._checkpoint_caller(site.module)))
         self._claimed = number
 

@@ -23,7 +23,7 @@ from flopmeter.capture.dispatch.count_state import CountState
 from flopmeter.capture.dispatch.declared_charges import charge_module, leaves_out_children
 from flopmeter.capture.dispatch.tasks import is_another_tasks
 from flopmeter.capture.scopes.declarations import declaration_of
-from flopmeter.capture.scopes.scope import IGNORED
+from flopmeter.capture.scopes.scope import IGNORED, Scope
 from flopmeter.capture.tensors.shapes import shape_of
 from flopmeter.capture.tensors.trees import tensors_in
 from flopmeter.core.rows import Phase, Shape
@@ -112,11 +112,8 @@ class Hooks:
         record = record or self._index.find(module, caller.module)
         # A module's forward that runs during backward is being run again.
         phase: Phase = "recompute" if caller.phase in ("backward", "recompute") else "forward"
-        declaration = declaration_of(module)
-        inherited = caller.scope if caller.phase != "backward" and not leaves_out_children(caller.scope) else None
-        frame = self._attribution.open(
-            module, caller, self._attribution.site_of(record, phase, declaration or inherited)
-        )
+        scope = declaration_of(module) or (caller.scope and _inherited_scope(caller))
+        frame = self._attribution.open(module, caller, self._attribution.site_of(record, phase, scope))
         if record.first_call is None:
             self._first_call(record, module, args, frame)
         if record.graph_lines:
@@ -210,3 +207,8 @@ class Hooks:
     def leave_step(self, optimizer: torch.optim.Optimizer) -> None:
         if threading.get_ident() == self._thread:
             self._attribution.close(optimizer)
+
+
+def _inherited_scope(caller: Site) -> Scope | None:
+    """The caller's scope, if it also covers the modules that are called in it."""
+    return None if caller.phase == "backward" or leaves_out_children(caller.scope) else caller.scope

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from flopmeter._torch import autograd, dispatch, overrides
 from flopmeter._torch.dispatch import in_forward_mode
@@ -68,16 +69,15 @@ class CountingMode(dispatch.Mode):
         self._log = count.log
         self._unwritten = count.missed_work.unwritten
         self._drawn = count.random_branches.drawn
-        self._current_site = count.attribution.current
+        self._attribution = count.attribution
         self._saw_subclass = False
         self._zero_tangents: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Runs for every op. A plain call of a known op on real tensors is settled here, in as few steps as can be."""
         info = self._simple_ops.get(id(func))
-        kwargs = kwargs or {}
         if info is None or (types and types != _PLAIN) or self.count.shares_its_thread:
-            return self._count_any_op(func, types, args, kwargs)
+            return self._count_any_op(func, types, args, kwargs or {})
         op_cost = info.free_cost
         if op_cost is None:
             try:
@@ -86,9 +86,10 @@ class CountingMode(dispatch.Mode):
                 op_cost = None
             is_watched = self._unwritten or self._drawn or (self._guard and info.written)
             if op_cost is None or is_watched or not op_cost.is_ordinary or (op_cost.has_matmul and in_forward_mode()):
-                return self._count_any_op(func, types, args, kwargs)
-        tally = self._current_site().tally
-        result = info.run(*args, **kwargs)
+                return self._count_any_op(func, types, args, kwargs or {})
+        tally = self._attribution.current().tally
+        run = info.run if has_torch_function(args) else info.run_quickly
+        result = run(*args, **kwargs) if kwargs else run(*args)
         tally[op_cost] = tally.get(op_cost, 0) + 1
         return result
 
@@ -111,7 +112,7 @@ class CountingMode(dispatch.Mode):
         if info.is_composite and (composite := self._composite(info, args)):
             with self:
                 return composite(*args, **kwargs)
-        site = self._current_site()
+        site = self._attribution.current()
         if info.free_cost is not None:
             is_plain = not (self._symbolic or info.allocates)
             result = info.run(*args, **kwargs) if is_plain else self._run_free(info, args, kwargs)
@@ -139,9 +140,10 @@ class CountingMode(dispatch.Mode):
         info = OpInfo(func)
         if info.is_free:
             info.free_cost = free_op_cost(info.label)
-        if not (
-            info.is_composite or info.allocates or info.ends_a_range or (info.asks_for_gradients and not info.is_free)
-        ):
+            is_simple = not (info.is_composite or info.allocates or info.ends_a_range)
+        else:  # a composite's call is remembered only where it runs as one op
+            is_simple = not info.asks_for_gradients
+        if is_simple:
             self._cache.simple_ops[id(func)] = info
         self._op_infos[id(func)] = info
         return info

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from flopmeter._torch.autograd import gradient_is_required
+from flopmeter._torch.bindings import quickest_runner_of
 from flopmeter._torch.dispatch import Op, runner_of, schema_of
 from flopmeter.capture.tensors.shapes import size_of
 from flopmeter.capture.tensors.trees import tensors_in
@@ -20,7 +23,6 @@ _CHOICES = ("aten::topk", "aten::argmax", "aten::max", "aten::multinomial")
 _COPIES = ("aten::clone", "aten::_to_copy")
 _MAKE_OR_COPY_ZEROS = ("aten::zeros", *_COPIES)
 _DATA_DEPENDENT = frozenset({"dynamic_output_shape", "data_dependent_output"})
-_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN = frozenset({int, bool, float, list, tuple, type(None), torch.dtype, torch.device, torch.layout})
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _SIGNIFICANT_SCALARS = frozenset({0.0, 1.0, 2.0, float("inf"), float("-inf")})
@@ -32,6 +34,7 @@ class OpInfo:
     def __init__(self, op: Op) -> None:
         self.op = op  # keeps its id, which is the key to this, from being reused
         self.run = runner_of(op)
+        self.run_quickly = quickest_runner_of(op)
         self.schema = schema = schema_of(op)
         self.label = label_of(schema.name)
         self.rule = find_rule(schema.name, schema.overload)
@@ -75,23 +78,26 @@ def key_of(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], is_symbo
     return _with_symbols_hashable(key) if is_symbolic else key
 
 
-def plain_key_of(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> tuple[Any, ...]:
-    """The key of a call whose sizes are plain numbers, and whose rule does not ask about gradients."""
-    key: tuple[Any, ...] = (info,)
+def plain_key_of(info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> object:
+    """The key of a call whose sizes are plain numbers, and whose rule does not ask about gradients.
+
+    Each argument's tuple holds the key so far, which is quicker than joining them.
+    """
+    key: object = info
     if kwargs:
         key, args = (info, *kwargs), (*args, *kwargs.values())
     for value in args:
         kind = type(value)
-        if kind in _TENSORS or (kind not in _PLAIN and isinstance(value, torch.Tensor)):
-            key += (value.size(), value.stride(), value.dtype, value.layout, value.is_cpu or value.device)
+        if kind is Tensor or kind is Parameter or (kind not in _PLAIN and isinstance(value, Tensor)):
+            key = key, value.shape, value.stride(), value.dtype, value.layout, value.is_cpu or value.device
         elif kind is float and info.ignores_scalars:
-            key += (value if value in _SIGNIFICANT_SCALARS else kind,)
+            key = key, value if value in _SIGNIFICANT_SCALARS else kind
         elif kind is not list and kind is not tuple:
-            key += (kind, value)  # 1 == 1.0 == True, and they promote differently
+            key = key, kind, value  # 1 == 1.0 == True, and they promote differently
         elif value and type(value[0]) is int and not info.ignores_scalars:  # sizes or axes
-            key += (list, tuple(value))
+            key = key, list, tuple(value)
         else:
-            key += (list, tuple([plain_key_of(info, (item,)) for item in value]))
+            key = key, list, tuple([plain_key_of(info, (item,)) for item in value])
     return key
 
 
