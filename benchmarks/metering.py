@@ -23,7 +23,7 @@ from flopmeter.live.training.step_finder import StepFinder
 from flopmeter.live.windows import Windows
 
 BATCH = {"input_ids": (ids := torch.ones(4, 64, dtype=torch.long)), "labels": ids, "attention_mask": ids}
-TURNS, SETTLING = 1536, 512  # metered steps between two plain ones, and those before, in which sampling settles
+TURNS, SETTLING = 4096, 512  # metered steps between two plain ones, and those before, in which sampling settles
 
 
 def tiny_llama():
@@ -60,16 +60,16 @@ class WithMeter:
 
     def __init__(self, source, step, out=None, **sizes):
         self.meter, self._step, self._sizes = fm.Meter(source, peak="h100", out=out), step, sizes
-        self.source = self.meter.source
+        self.source, self.windows = self.meter.source, self.meter._windows
 
     def plain(self):
         return seconds(self._step)
 
     def metered(self):
-        is_divided, start = self.meter._windows.marks.is_divided, time.perf_counter()
+        is_divided, start = self.windows.marks.is_divided, time.perf_counter()
         with self.meter.step(**self._sizes):
             self._step()
-        return time.perf_counter() - start, kind_of(self.source.is_watching, is_divided, self.meter._windows)
+        return time.perf_counter() - start, kind_of(self.source.is_watching, is_divided, self.windows)
 
 
 class AsUnderRun:
@@ -78,6 +78,7 @@ class AsUnderRun:
     def __init__(self, step, out):
         self._step, windows = step, Windows("h100", None, Pace(), Outlets(out=out))
         self.source = StepFinder(windows, schedule.DEFAULT_OVERHEAD, lambda: True)
+        self.windows = windows
         windows.open(self.source)
         self.source.start()
         self.source.pause_watching()
@@ -99,21 +100,27 @@ class AsUnderRun:
         self._step()
         took = time.perf_counter() - start
         self.source.pause_watching()
-        return took, kind_of(is_watched, is_divided, self.source._windows)
+        return took, kind_of(is_watched, is_divided, self.windows)
 
 
 def steady_overhead(name, timer):
     """Plain and metered steps take turns. Medians keep the machine's noise out, so each kind of step has its own."""
-    plain, added = [], {"usual": [], "entering": [], "divided": [], "watched": []}
+    plain, added = [], {"usual": [], "entering": [], "divided": [], "watched": [], "a window's last": []}
+    pace = timer.windows.pace
     plan = getattr(timer.source, "schedule", None)
     if plan is not None:  # the budget is a share of the metered steps' time, and not of the plain ones' too
         plan._now = lambda: time.perf_counter() - left_out
     left_out = 0.0
     for _ in range(SETTLING):
         timer.metered()
+    # A meter's clock runs on through the plain steps.
+    pace.seconds_left = pace._seconds = pace._longest = 3 * pace._longest
     for _ in range(TURNS):
         plain.append(before := timer.plain())
+        seconds_left = pace.seconds_left
         metered, kind = timer.metered()
+        if pace.seconds_left > seconds_left and kind != "watched":
+            kind = "a window's last"
         after = timer.plain()  # which pays for switching the taps off, after a watched step
         left_out += before + after
         added[kind].append(metered + after - 2 * before if kind == "watched" else metered - (before + after) / 2)

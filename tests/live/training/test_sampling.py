@@ -1,9 +1,11 @@
 """Past its budget a meter watches a sample of the steps, and says how far off its total may be."""
 
+import contextlib
 import itertools
 import logging
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,6 +78,29 @@ def sampling(monkeypatch):
         return fm.Meter(peak=1e12, overhead=0, window=window, **options)
 
     return make
+
+
+def test_a_rank_watches_the_same_steps_as_others_though_some_fail_or_run_in_another_thread(monkeypatch):
+    monkeypatch.setattr(schedule, "FREE_SECONDS", 0.0)
+    model, x, watched = nn.Linear(4, 4), torch.ones(2, 4), []
+
+    def take_step(number):
+        with contextlib.suppress(ZeroDivisionError), meter.step():
+            model(x)
+            if meter.source.is_watching:
+                watched.append(number)
+            assert 1 / (number % 11)
+
+    with fm.Meter(model, peak=1e12, overhead=0, window=50) as meter, ThreadPoolExecutor(1) as other_thread:
+        for number in range(1, 1001):
+            if number % 7:
+                take_step(number)
+            else:
+                other_thread.submit(take_step, number).result()
+    by_the_schedule = [step + 1 for step in watched_steps(0.5, 0.01, 1000, overhead=0, window_steps=50)[0]]
+    assert [step for step in watched if step > 450] == [step for step in by_the_schedule if step > 450]
+    steps = 1000 - 1000 // 11
+    assert (meter.read().steps, meter.read().samples) == (steps, 2 * steps)
 
 
 def rows_of_each_step(seed, steps):

@@ -12,7 +12,8 @@ from flopmeter._torch import compiled
 class Compilations:
     """How many compilations this process has begun and ended."""
 
-    begun = ended = 0
+    def __init__(self) -> None:
+        self.begun = self.ended = 0
 
     @property
     def is_compiling(self) -> bool:

@@ -18,7 +18,8 @@ from flopmeter._torch import hooks
 class LoaderWaits:
     """The `seconds` so far. Only the main thread's count, since another may be fetching ahead."""
 
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.seconds = 0.0
 
     @hooks.compile_only_its_callees
     def timing(self, fetch: Callable[[], Any]) -> Any:

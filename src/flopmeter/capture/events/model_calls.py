@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 
 from flopmeter._torch import autograd, compiled, hooks, quiet_mode
 from flopmeter._torch.compiled import CompiledCall as CompiledCall
@@ -71,8 +71,7 @@ class ModelCalls:
         self._models: dict[int, weakref.ref[nn.Module]] = {}  # those that have notes
         self._listener = listener
         self._on_fault = on_fault
-        self._hook = hooks.HiddenHook(self._before)
-        self.start, self.stop = self._hook.switch_on, self._hook.switch_off
+        self.hook = hooks.HiddenHook(self._before)  # calls are followed while it is switched on
         self._threads_in_calls: set[int | None] = set()
         _following.add(self)
         _follow_compiled_calls()
@@ -91,7 +90,7 @@ class ModelCalls:
         return not (self.is_in_a_call or autograd.is_in_backward() or hooks.is_jit_tracing())
 
     def _has_training_moved(self) -> bool:
-        return self.follows_training_to_other_threads and torch.is_grad_enabled() and not autograd.is_in_backward()
+        return self.follows_training_to_other_threads and is_grad_enabled() and not autograd.is_in_backward()
 
     @hooks.never_compile
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -121,7 +120,7 @@ class ModelCalls:
                 self._on_fault(error)
         self._threads_in_calls.add(thread := self.thread)
         try:
-            return self._hook.run_without(forward, args, kwargs)
+            return self.hook.run_without(forward, args, kwargs)
         finally:
             self._threads_in_calls.discard(thread)
 
@@ -134,7 +133,7 @@ class ModelCalls:
             # While any thread may call, a helper's long call must not hide the main thread's.
             if self.is_shared or (self.thread is None and threading.current_thread() is not threading.main_thread()):
                 return forward(*args, **kwargs)
-            return self._hook.run_without(forward, args, kwargs)
+            return self.hook.run_without(forward, args, kwargs)
         finally:
             self.call_ended()
 
@@ -172,14 +171,14 @@ class ModelCalls:
     def call_ended(self) -> None:
         self._threads_in_calls.discard(threading.get_ident())
         try:
-            if self._hook.is_on:
+            if self.hook.is_on:
                 self._listener.returned()
         except Exception as error:
             self._on_fault(error)
 
     def compiled_call_starts(self, call: CompiledCall) -> bool:
         """Whether it is an outermost call, whose end must be told. A compiled method of a model is that model's."""
-        if not (self._hook.is_on and self._is_outermost_here()):
+        if not (self.hook.is_on and self._is_outermost_here()):
             return False
         owner: Any = call.function.__self__ if inspect.ismethod(call.function) else call.function
         try:
@@ -200,10 +199,10 @@ def _key_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """The same for calls of one module on plain tensors of the same shapes. Empty for any other call."""
     if hooks.has_function_mode():  # which would see the shapes being read
         return ()
-    key: list[Any] = [id(module), torch.is_grad_enabled(), autograd.current_backward_pass(), *kwargs]
+    key: list[Any] = [id(module), is_grad_enabled(), autograd.current_backward_pass(), *kwargs]
     try:
         for value in (*args, *kwargs.values()):
-            if type(value) is torch.Tensor:
+            if type(value) is Tensor:
                 key.append(value.shape)
             elif type(value) not in SCALARS:
                 return ()

@@ -19,8 +19,9 @@ from flopmeter.capture.events.loader_waits import loader_waits
 from flopmeter.machine.clock import EventClock, HostClock
 
 _WITH_EVENTS = ("cuda", "xpu")
-# Marking a step's phases takes about 50 µs. So past the first steps, short ones are divided only this often.
-_ALWAYS_DIVIDED, _SECONDS_BETWEEN_DIVIDED = 100, 0.5
+# Dividing a step takes about 0.3 ms, with the bookkeeping that it brings forward. So past the first steps, short ones
+# are divided only this often.
+_ALWAYS_DIVIDED, _SECONDS_BETWEEN_DIVIDED = 100, 1.0
 _MOST_MARKS = 4096  # in one step
 _MOST_WAITING = 2048  # steps
 # The steps in which collectives are counted. They are the same on every rank, and after DDP's own first two.
@@ -165,6 +166,9 @@ class PhaseMarks:
         for clock, marks, is_divided, facts in self._ended:
             if clock is not self._host and not all(clock.has_passed(moment) for _, moment in reversed(marks)):
                 break
+            if not is_divided and len(marks) == 2:  # only its start and its end, as most have
+                steps.append(TimedStep(clock.seconds_between(marks[0][1], marks[1][1]), None, *facts))
+                continue
             gaps = [(mark, clock.seconds_between(a, b)) for (_, a), (mark, b) in itertools.pairwise(marks)]
             phases = by_phase(_UPDATED, gaps)
             seconds = math.fsum(phases.values())

@@ -75,7 +75,7 @@ class StepFinder(WatchedSource):
         self.set_level(Level.PRODUCTS)
         self.watcher.watch.on_overrun = self._give_up_on_stray_products
         self._watch_next_turn()
-        self.model_calls.start()
+        self._hook.switch_on()
         follow_updates(self)
         backward_passes.follow_backward_passes()
         backward_passes.LISTENERS[self] = None

@@ -34,7 +34,7 @@ class WatchedSource(Source):
         self.model_calls = ModelCalls(self, windows.marks, windows.notes.fault)
         self.level = Level.UNWATCHED
         self.calls: list[ModelCall] = self.model_calls.calls
-        self._watch = self.watcher.watch
+        self._watch, self._hook = self.watcher.watch, self.model_calls.hook
         self._may_reuse_samples = False  # as a step with several models or with a closure does
         self._marks = windows.marks
         self._catch_up = windows.catch_up
@@ -46,6 +46,10 @@ class WatchedSource(Source):
         self._updates_at_first_call: dict[ModelFacts, int] = {}
         self._closures = ClosureCalls()
         self._has_next_level = False
+        # A step leaves the processor's caches cold, so each object that is touched after it costs microseconds. The
+        # steps up to the next watched one are granted to their thread at once, and need only the hook.
+        self._granted = self._granted_to = 0
+        self._is_granted = False  # the open step is
 
     @property
     def model(self) -> str:  # type: ignore[override]
@@ -80,21 +84,38 @@ class WatchedSource(Source):
         self.model_calls.may_repeat_notes = not level and not self._may_reuse_samples
 
     def begin(self, sizes: dict[str, Any]) -> None:
-        if self.model_calls.thread != (thread := threading.get_ident()):
+        thread = threading.get_ident()
+        if self._granted and thread == self._granted_to:
+            self._granted -= 1
+            self._is_granted = True
+            self._hook.switch_on()
+            return
+        self._take_the_grant_back()
+        if self.model_calls.thread != thread:
             self.model_calls.thread, self.model_calls.is_shared = thread, False
             self._watch.keep_to(thread)
         if self._has_next_level:
             self._has_next_level = False
         elif (level := self.schedule.next_step()) is not self.level:
             self.set_level(level)
-        self.model_calls.start()
+        self._hook.switch_on()
         if self.is_watching:
             if self.is_watching_all_ops:
                 self._catch_up()  # this step is not timed, so the earlier ones' time must end here
             self._start_watching()
+        elif not self._watch.has_seen_other_threads:
+            self._granted, self._granted_to = self.schedule.take_quiet_steps(), thread
+
+    def _take_the_grant_back(self) -> None:
+        self.schedule.give_back(self._granted)
+        self._granted, self._is_granted = 0, False
 
     def end(self, sizes: dict[str, Any]) -> Any:
-        self.model_calls.stop()
+        self._hook.switch_off()
+        if self._is_granted and not (self.stand_ins or self._updates_at_first_call):
+            calls = tuple(self.calls)
+            self.calls.clear()
+            return (calls, tuple(sizes.items()) if sizes else (), 0), None
         if not self._watch.has_seen_other_threads:
             if self.is_watching:
                 self.watcher.stop()
@@ -110,9 +131,10 @@ class WatchedSource(Source):
         return key
 
     def overlap(self) -> None:
+        self._take_the_grant_back()
         if self.model_calls.thread not in (None, threading.get_ident()):
             self.model_calls.thread, self.model_calls.is_shared = None, True
-            self.model_calls.start()  # the hook is away if the first thread is in a call
+            self._hook.switch_on()  # the hook is away if the first thread is in a call
 
     def cut(self, sizes: dict[str, Any]) -> Any:
         key = self.take_step(sizes)
@@ -134,15 +156,16 @@ class WatchedSource(Source):
 
     def close(self) -> None:
         self.abandon()
+        self._take_the_grant_back()
         self._watch.give_up_its_thread()
         self.model_calls.thread = None
 
     def pause_watching(self) -> None:
-        self.model_calls.stop()
+        self._hook.switch_off()
         self.watcher.stop()
 
     def resume_watching(self) -> None:
-        self.model_calls.start()
+        self._hook.switch_on()
         if self.is_watching:
             self._start_watching()
 
