@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
@@ -41,6 +41,23 @@ _timing_options = stacked(
 )
 
 
+class TimedModel(NamedTuple):
+    """What to time, and how. `sizes` are the model's own options."""
+
+    model: str
+    device: str | None
+    threads: int | None
+    compiles: bool
+    peak: str | None
+    repeats: int | None
+    sizes: dict[str, Any]
+
+    @staticmethod
+    def of(options: dict[str, Any]) -> TimedModel:
+        own = {name: value for name, value in options.items() if name in TimedModel._fields}
+        return TimedModel(**own, sizes={name: value for name, value in options.items() if name not in own})
+
+
 @click.command(short_help="Measure a model's TFLOP/s and MFU on this machine.")
 @_timing_options
 @out_option
@@ -51,9 +68,9 @@ def measure(as_json: bool, out: str | None, labels: tuple[str, ...], **options: 
     named, files = labels_from(labels), _files(options)
     if named and out is None:
         raise InputError("--label names the run file. Give --out DIR too.")
-    result, workload = _timed("measure", **options)
-    result = _named(result, workload, options["compiles"])
-    result = replace(result, predicted=_predicted(**options))
+    asked = TimedModel.of(options)
+    result, workload = _timed("measure", asked)
+    result = replace(_named(result, workload, asked.compiles), predicted=_predicted(asked))
     show(result.to_json() if as_json else result.table())
     write_files(result, *files)
     if out is not None:
@@ -69,8 +86,9 @@ def measure(as_json: bool, out: str | None, labels: tuple[str, ...], **options: 
 def profile(as_json: bool, by: str | None, top: int, depth: int | None, **options: Any) -> None:
     """Time each of MODEL's ops, and list where the most time is lost against the roofline."""
     files = _files(options)
-    result, workload = _timed("profile", **options)
-    result = replace(result, measurement=_named(result.measurement, workload, options["compiles"]))
+    asked = TimedModel.of(options)
+    result, workload = _timed("profile", asked)
+    result = replace(result, measurement=_named(result.measurement, workload, asked.compiles))
     show(result.to_json() if as_json else result.table(by, top, depth))
     write_files(result, *files)
 
@@ -81,51 +99,35 @@ def _files(options: dict[str, Any]) -> tuple[str | None, str | None]:
     return files
 
 
-def _timed(
-    verb: str,
-    model: str,
-    device: str | None,
-    threads: int | None,
-    compiles: bool,
-    peak: str | None,
-    repeats: int | None,
-    **sizes: Any,
-) -> tuple[Any, Workload]:
+def _timed(verb: str, asked: TimedModel) -> tuple[Any, Workload]:
     """Builds the named model, and runs `measure` or `profile` on it."""
     with keeping_output_clean(), showing_progress():
-        request = request_from(**sizes)
+        request = request_from(**asked.sizes)
         import flopmeter
         from flopmeter.machine.named_devices import device_from
         from flopmeter.sources.runnable import runnable, running
 
-        given = None if peak is None else device_from(peak)
-        workload = runnable(model, request, device, compiles)
+        given = None if asked.peak is None else device_from(asked.peak)
+        workload = runnable(asked.model, request, asked.device, asked.compiles)
         time: Callable[..., Any] = getattr(flopmeter, verb)
-        with running(workload, threads):
-            options = {"kwargs": workload.kwargs, "backward": workload.backward, "peak": given, "repeats": repeats}
-            return time(workload.model, *workload.args, **options), workload
+        with running(workload, asked.threads):
+            options = {"kwargs": workload.kwargs, "backward": workload.backward, "peak": given}
+            return time(workload.model, *workload.args, repeats=asked.repeats, **options), workload
 
 
-def _predicted(
-    model: str,
-    device: str | None,
-    threads: int | None,
-    compiles: bool,
-    peak: str | None,
-    repeats: int | None,
-    **sizes: Any,
-) -> tuple[float, float, float] | None:
+def _predicted(asked: TimedModel) -> tuple[float, float, float] | None:
     """The low, the middle and the high of this machine's prediction. A measurement never fails for want of one."""
     import flopmeter
     from flopmeter.machine.hardware import usable_real_device
     from flopmeter.sources.naming import is_script
     from flopmeter.sources.runnable import with_threads
 
-    if is_script(model):  # the user's own code is run no more than was asked for
+    if is_script(asked.model):  # the user's own code is run no more than was asked for
         return None
     try:
-        with keeping_output_clean(), showing_progress(), with_threads(threads):
-            one = flopmeter.predict(model, on=str(usable_real_device(device)), compiled=compiles, **sizes)
+        with keeping_output_clean(), showing_progress(), with_threads(asked.threads):
+            device = str(usable_real_device(asked.device))
+            one = flopmeter.predict(asked.model, on=device, compiled=asked.compiles, **asked.sizes)
     except Exception as error:
         log_caught(error, "predicting what was measured")
         return None
