@@ -51,6 +51,8 @@ def test_sigterm_kills_at_once_and_the_open_window_is_kept(tmp_path, window):
     ("ending", "as_a_command", "code", "cause"),
     [
         ("sys.exit(3)", True, 3, "It failed with exit code 3."),
+        ("exit(4)", True, 4, "It failed with exit code 4."),
+        ("quit()", True, 0, ""),
         ("raise SystemExit('no')", False, 1, "It failed with exit code 1."),
         ("1 / 0", False, 1, "It failed with ZeroDivisionError."),
         ("try: sys.exit(2)\nexcept SystemExit: pass", False, 0, ""),

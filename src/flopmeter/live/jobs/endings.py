@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _sitebuiltins  # noqa: PLC2701
 import functools
 import re
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from flopmeter.analysis.jobs.status import FAILED, FINISHED, Status
@@ -37,18 +39,24 @@ def ending_at_exit() -> Status:
 
 
 class ExitCodes:
-    """Keeps the code of the latest `sys.exit`, which Python does not tell the functions that it calls at exit."""
+    """Keeps the code of the latest `sys.exit`, `exit` or `quit`. Python does not tell it to the functions at exit."""
 
     def __init__(self) -> None:
         self.latest: object = None
 
     def follow(self) -> None:
-        own = sys.exit
+        sys.exit = self._noting(sys.exit)
+        quitter: Any = _sitebuiltins.Quitter  # the class of `exit` and `quit`
+        quitter.__call__ = self._noting(quitter.__call__)
 
+    def _noting(self, own: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
         @functools.wraps(own)
-        def noting(code: Any = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():  # in any other, it ends only that thread
-                self.latest = code
-            own(code)
+        def noting(*args: Any, **kwargs: Any) -> NoReturn:
+            try:
+                own(*args, **kwargs)
+            except SystemExit as ending:
+                if threading.current_thread() is threading.main_thread():  # in any other, it ends only that thread
+                    self.latest = ending.code
+                raise
 
-        sys.exit = noting
+        return noting
