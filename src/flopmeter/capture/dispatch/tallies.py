@@ -28,19 +28,21 @@ class Tallies:
             for site in sites
             if site.tally
         ]
-        self._everywhere = self._added_over_modules()
 
     def op_costs(self) -> list[OpCost]:
         """Each one that is charged somewhere."""
+        ran: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = defaultdict(dict)
+        for _, _, phase, scope, tally in self._sites:
+            ran[phase, scope] |= tally
         charged: dict[OpCost, int] = {}
-        for (phase, scope), tally in self._everywhere.items():
+        for (phase, scope), tally in ran.items():
             charged |= tally if scope is None else {one: 1 for one in tally if any(charges_in(one, phase, scope))}
         return list(charged)
 
     def rows_for_totals(self) -> tuple[Row, ...]:
         """A few rows that add up to the same totals."""
         by_kind: dict[Any, tuple[list[int], list[Cost]]] = defaultdict(lambda: ([], []))
-        for (phase, scope), tally in self._everywhere.items():
+        for (phase, scope), tally in self._everywhere().items():
             for op_cost, calls in tally.items():
                 for kind, _, _, cost in charges_in(op_cost, phase, scope):
                     times, costs = by_kind[kind]
@@ -51,7 +53,8 @@ class Tallies:
             for kind, (times, costs) in by_kind.items()
         )
 
-    def _added_over_modules(self) -> dict[tuple[Phase, Scope | None], dict[OpCost, int]]:
+    def _everywhere(self) -> dict[tuple[Phase, Scope | None], dict[OpCost, int]]:
+        """The tallies of all modules together."""
         everywhere: dict[tuple[Phase, Scope | None], dict[OpCost, int]] = defaultdict(dict)
         for _, _, phase, scope, tally in self._sites:
             merged = everywhere[phase, scope]
