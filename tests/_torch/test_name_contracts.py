@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from flopmeter._torch import autograd, callers, compiled, graphs, higher_order, overrides, tensors
+from flopmeter._torch.moulds import Mould
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -211,10 +212,10 @@ def test_a_modules_own_attributes_hooks_and_structure():
     with torch.device("meta"):
         original = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
     assert tensors.attributes_of(original[0]) == [("in_features", 2), ("out_features", 3)]
-    copies = {id(part): object.__new__(type(part)) for part in original.modules()}
-    for part in original.modules():
-        tensors.copy_structure(part, copies)
-    copy = copies[id(original)]
+    mould, copy = Mould(original), object.__new__(nn.Sequential)
+    original[0].changed_later = True
+    mould.fill(copy)
+    assert not hasattr(copy[0], "changed_later")
     assert repr(copy) == repr(original) and copy.state_dict().keys() == original.state_dict().keys()
     assert all(type(weight) is nn.Parameter and weight.requires_grad for weight in copy.parameters())
     assert not set(map(id, copy.parameters())) & set(map(id, original.parameters()))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -61,7 +60,8 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
     while waiting:
         if (module := waiting.pop()) is not None and id(module) not in found:
             found[id(module)] = module
-            waiting += reversed(module._modules.values())
+            if children := module._modules:
+                waiting += reversed(children.values())
     return list(found.values())
 
 
@@ -81,8 +81,8 @@ def first_weight_in(model: nn.Module) -> torch.Tensor | None:
 
 def tensors_held_in(model: nn.Module) -> list[torch.Tensor]:
     """The parameters and buffers of a model and its parts. A shared one may come more than once."""
-    held = (kind.values() for module in modules_in(model) for kind in (module._parameters, module._buffers))
-    return [tensor for tensor in itertools.chain.from_iterable(held) if tensor is not None]
+    tables = [table for module in modules_in(model) for table in (module._parameters, module._buffers) if table]
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def parameters_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -172,27 +172,3 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
-
-
-def copy_structure(original: nn.Module, copies: dict[int, nn.Module]) -> None:
-    """Fills the original's empty copy with its attributes, new meta weights and its children's copies.
-
-    Call it with torch functions off, so that no mode sees the weights being made.
-    """
-    own = vars(copies[id(original)])
-    own.update(vars(original))
-    for name, value in vars(original).items():
-        if type(value) is OrderedDict and not value:  # a module has a dozen, and they are slow to copy
-            own[name] = OrderedDict()
-        elif isinstance(value, (dict, set, list)):
-            own[name] = value.copy()
-    for held in (own["_parameters"], own["_buffers"]):
-        for name, weight in held.items():
-            if weight is not None:
-                new = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device)
-                held[name] = torch.Tensor._make_subclass(type(weight), new, weight.requires_grad)
-    for name, child in original._modules.items():
-        if child is not None:
-            own["_modules"][name] = copies[id(child)]
-            for hook in torch.nn.modules.module._global_module_registration_hooks.values():
-                hook(copies[id(original)], name, copies[id(child)])

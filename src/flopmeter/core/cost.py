@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -65,5 +65,5 @@ class Cost(NamedTuple):
 
 
 def total(costs: Iterable[Cost]) -> Cost:
-    listed = list(costs)
-    return Cost(*[sum(map(operator.itemgetter(place), listed)) for place in range(len(Cost._fields))])
+    measures, width = list(itertools.chain.from_iterable(costs)), len(Cost._fields)
+    return Cost(*[sum(measures[place::width]) for place in range(width)])

@@ -6,7 +6,6 @@ import functools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from itertools import repeat
 from typing import Any
 
 from flopmeter.capture.attribution.sites import Site
@@ -16,7 +15,7 @@ from flopmeter.core.cost import Cost
 from flopmeter.core.rows import Phase, Row
 
 _CAST = ("fp32", "tf32", "fp16", "bf16")
-_as_a_row: Callable[[Any], Row] = functools.partial(tuple.__new__, Row)  # a third of the time of Row(...)
+_new_tuple = tuple.__new__  # makes a row in a third of the time of Row(...)
 
 
 class Tallies:
@@ -69,8 +68,11 @@ class Tallies:
         rows: list[Row] = []
         places: dict[tuple[Any, ...], int] = {}
         for module, autocast, phase, scope, tally in self._sites:
-            ops, *later_fields = fields_of(tuple(tally.items()), autocast, phase, scope)
-            own = map(_as_a_row, zip(ops, repeat(module), repeat(phase), *later_fields))
+            fields = fields_of(tuple(tally.items()), autocast, phase, scope)
+            own = [
+                _new_tuple(Row, (op, module, phase, kind, precision, shapes, status, cost))
+                for op, kind, precision, shapes, status, cost in fields
+            ]
             if sites_in[module, phase] == 1:
                 rows += own
                 continue
@@ -89,7 +91,7 @@ def _sum_of(times: list[int], costs: list[Cost]) -> Cost:
 def _fields_of(
     tally: tuple[tuple[OpCost, int], ...], autocast: str | None, phase: Phase, scope: Scope | None
 ) -> list[tuple[Any, ...]]:
-    """The columns of a site's rows, but for the module and the phase."""
+    """The fields of each of a site's rows, but for the module and the phase."""
     costs: dict[tuple[Any, ...], Cost] = {}
     for op_cost, calls in tally:
         for kind, precision, status, once in charges_in(op_cost, phase, scope):
@@ -98,4 +100,4 @@ def _fields_of(
             labels = op_cost.op, kind, precision, op_cost.shapes, status
             cost = once if calls == 1 else once * calls
             costs[labels] = costs[labels] + cost if labels in costs else cost
-    return [*zip(*costs, strict=True), tuple(costs.values())]
+    return [(*labels, cost) for labels, cost in costs.items()]

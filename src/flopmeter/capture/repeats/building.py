@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from flopmeter._torch.hooks import without_torch_functions
-from flopmeter._torch.tensors import attributes_of, copy_structure, has_hooks
+from flopmeter._torch.moulds import Mould
+from flopmeter._torch.tensors import attributes_of, has_hooks
 from flopmeter.capture.repeats.kinds import Block, Decision, Number, ValueKinds
 from flopmeter.core.faults import log_caught
 
@@ -24,12 +25,12 @@ _lock = threading.RLock()
 
 
 class _Built(NamedTuple):
-    """A block that its constructor made. It may be copied once it `is_confirmed` by an equal one before it."""
+    """A block that its constructor made. It has a `mould` for copies if an equal one was made before it."""
 
     block: Block
     arguments: object
     decisions: list[Decision]
-    is_confirmed: bool
+    mould: Mould | None
 
 
 @contextlib.contextmanager
@@ -68,10 +69,10 @@ class _Constructor:
         alike = [
             one for one in self._built if one.arguments == arguments and all(d.holds_for(number) for d in one.decisions)
         ]
-        if alike and alike[-1].is_confirmed:
-            original = alike[-1].block
-            copies = _copy_into(module, original)
-            for holder, name in original.indices:
+        if alike and (mould := alike[-1].mould) is not None:
+            with without_torch_functions():
+                copies = mould.fill(module)
+            for holder, name in alike[-1].block.indices:
                 vars(copies[id(holder)])[name] = number
             return True
         self._watched += 1
@@ -81,7 +82,8 @@ class _Constructor:
         block = Block(module, number, ValueKinds(_NO_LIST))
         earlier = alike[-1].block if alike else None
         is_confirmed = earlier is not None and earlier.kind == block.kind and _can_be_copied(block, earlier)
-        self._built.append(_Built(block, arguments, decisions, is_confirmed))
+        with without_torch_functions():
+            self._built.append(_Built(block, arguments, decisions, Mould(module) if is_confirmed else None))
         return True
 
     def _watch(self, module: nn.Module, given: dict[Any, Any], place: int | str) -> list[Decision] | None:
@@ -121,12 +123,3 @@ def _can_be_copied(block: Block, earlier: Block) -> bool:
     refers_back = any(isinstance(value, (types.MethodType, functools.partial, torch.Tensor)) for value in attributes)
     is_plain = len(block.weights) == len([*block.module.parameters(), *block.module.buffers()])
     return is_plain and len(set(parts)) == len(parts) and not refers_back and not any(map(has_hooks, block.parts))
-
-
-def _copy_into(module: nn.Module, original: Block) -> dict[int, nn.Module]:
-    """Returns each new module by its original's id."""
-    copies = {id(part): object.__new__(type(part)) for part in original.parts} | {id(original.module): module}
-    with without_torch_functions():
-        for part in original.parts:
-            copy_structure(part, copies)
-    return copies

@@ -12,6 +12,7 @@ from flopmeter.capture.special.weightless_attention import OP
 from flopmeter.core.cost import Cost
 from flopmeter.core.errors import FormulaError
 from flopmeter.core.rows import is_within
+from flopmeter.sources import transformers_facts
 from flopmeter.sources.language.tracer import TracedRun
 from flopmeter.symbolic.tables import RowLabels
 
@@ -98,7 +99,7 @@ def _chunk_size(run: TracedRun) -> int | None:
         and row.shapes[0][-1] > _FIRST_LENGTH + 1
         if not any(is_within(row.module, module) for module in attention)
     }
-    return min(sizes, default=run.stated_chunk)
+    return min(sizes) if sizes else transformers_facts.stated_chunk(run.model)
 
 
 def _solve(

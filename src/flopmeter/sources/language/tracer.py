@@ -48,7 +48,7 @@ class TracedRun(NamedTuple):
     attention: list[tuple[str, attention.AttentionCall]]
     banks: list[Bank]
     cache: Any
-    stated_chunk: int | None
+    model: nn.Module
     in_order: OrderedRun | None = None
 
 
@@ -222,7 +222,7 @@ class Tracer:
         calls = [(recorder.index.by_id[id(call.module)].name, call) for call in observed.calls]
         cache = transformers_facts.cache_in(output or {})
         in_order = None if order is None else finished(recorder, tables, optimizers)
-        return TracedRun(tables, calls, recorder.banks, cache, transformers_facts.stated_chunk(model), in_order)
+        return TracedRun(tables, calls, recorder.banks, cache, model, in_order)
 
 
 def _set_mode(model: nn.Module, is_training: bool) -> None:
