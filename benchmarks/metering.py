@@ -123,7 +123,8 @@ def steady_overhead(name, timer):
             kind = "a window's last"
         after = timer.plain()  # which pays for switching the taps off, after a watched step
         left_out += before + after
-        added[kind].append(metered + after - 2 * before if kind == "watched" else metered - (before + after) / 2)
+        # One step against one. Noise only ever adds time, so against the mean of two the median would be too low.
+        added[kind].append(metered - before + (after - before if kind == "watched" else 0))
     whole = statistics.median(plain)
     kinds = {kind: (len(each) / TURNS, statistics.median(each) / whole) for kind, each in added.items() if each}
     in_all = sum(share * cost for share, cost in kinds.values())
