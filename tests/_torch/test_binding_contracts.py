@@ -54,4 +54,6 @@ def test_a_function_runs_the_op_that_it_stands_for(op):
                 op(*args, **kwargs)
             with Calls() as calls:
                 function(*args, **kwargs)
-            assert calls.seen[0][0] is op and calls.seen == expected.seen
+            assert calls.seen[0][0] is op and calls.seen[0] == expected.seen[0]
+            # torch 2.8 follows a detach with another, of a tensor that is new each time.
+            assert [call[0] for call in calls.seen] == [call[0] for call in expected.seen]
