@@ -32,11 +32,16 @@ KEYWORDS = {"alpha": 2, "beta": 0.5, "value": -0.5, "dtype": torch.float64, "imp
 
 class Calls(dispatch.Mode):
     def __init__(self):
-        self.seen = []
+        self.seen, self._results = [], []
+
+    def _name_of(self, tensor):
+        """A result is new each time, so it goes by the call that made it. torch 2.8 detaches a detach's result."""
+        return next((f"result {place}" for place, one in enumerate(self._results) if one is tensor), id(tensor))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func, [id(one) if torch.is_tensor(one) else repr(one) for one in args], kwargs))
-        return func(*args, **(kwargs or {}))
+        self.seen.append((func, [self._name_of(one) if torch.is_tensor(one) else repr(one) for one in args], kwargs))
+        self._results.append(func(*args, **(kwargs or {})))
+        return self._results[-1]
 
 
 def test_every_bound_op_is_tried():
@@ -54,6 +59,4 @@ def test_a_function_runs_the_op_that_it_stands_for(op):
                 op(*args, **kwargs)
             with Calls() as calls:
                 function(*args, **kwargs)
-            assert calls.seen[0][0] is op and calls.seen[0] == expected.seen[0]
-            # torch 2.8 follows a detach with another, of a tensor that is new each time.
-            assert [call[0] for call in calls.seen] == [call[0] for call in expected.seen]
+            assert calls.seen[0][0] is op and calls.seen == expected.seen
