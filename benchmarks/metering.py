@@ -12,12 +12,14 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import flopmeter as fm
 from flopmeter.analysis.jobs.status import FINISHED, Status
-from flopmeter.capture.events import backward_passes, phase_marks
+from flopmeter.capture.events import phase_marks
 from flopmeter.capture.events.updates import follow_updates
 from flopmeter.live.outlets import Outlets, Pace
+from flopmeter.live.sinks import open_window
 from flopmeter.live.training import schedule
 from flopmeter.live.training.step_finder import StepFinder
 from flopmeter.live.windows import Windows
@@ -50,9 +52,20 @@ def seconds(call, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
+def seconds_without_hooks(step):
+    """Times a step as it runs without flopmeter, whose hooks on backward passes and optimizers stay between steps."""
+    wrapper, after_updates = torch.autograd._engine_run_backward, dict(_global_optimizer_post_hooks)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward
+    _global_optimizer_post_hooks.clear()
+    took = seconds(step)
+    torch.autograd._engine_run_backward = wrapper
+    _global_optimizer_post_hooks.update(after_updates)
+    return took
+
+
 def kind_of(is_watched, is_divided, windows):
     """A watched step has its products counted, and a divided one its phases timed. One that enters pays for others."""
-    return "watched" if is_watched else "divided" if is_divided else "usual" if windows._backlog else "entering"
+    return "watched" if is_watched else "divided" if is_divided else "usual" if windows.backlog.steps else "entering"
 
 
 class WithMeter:
@@ -63,7 +76,7 @@ class WithMeter:
         self.source, self.windows = self.meter.source, self.meter._windows
 
     def plain(self):
-        return seconds(self._step)
+        return seconds_without_hooks(self._step)
 
     def metered(self):
         is_divided, start = self.windows.marks.is_divided, time.perf_counter()
@@ -84,16 +97,10 @@ class AsUnderRun:
         self.source.pause_watching()
 
     def plain(self):
-        follow_updates(None)
-        listeners = dict(backward_passes.LISTENERS)
-        backward_passes.LISTENERS.clear()
-        took = seconds(self._step)
-        backward_passes.LISTENERS.update(listeners)
-        return took
+        return seconds_without_hooks(self._step)
 
     def metered(self):
         start, is_watched, is_divided = time.perf_counter(), self.source.is_watching, self.source._marks.is_divided
-        follow_updates(self.source)
         self.source.resume_watching()
         if not is_watched:  # in a real run the hooks stay, and only watching is switched on and off
             start = time.perf_counter()
@@ -141,7 +148,9 @@ def overheads():
     print(f"The slowest of a new meter's first 150 steps takes {slowest / usual:.1f}× a plain one.")
     print("In steady state, with the first two seconds of watching used up:")
     schedule.FREE_SECONDS = 0.0
-    phase_marks._SECONDS_BETWEEN_DIVIDED *= 3  # a meter's clock runs on through the two plain steps of each turn
+    # A meter's clock runs on through the two plain steps of each turn.
+    phase_marks._SECONDS_BETWEEN_DIVIDED *= 3
+    open_window._LONGEST_LAG *= 3
     steady_overhead("Meter, with a formula", WithMeter(fm.LanguageModel(model), step, batch=4, seq=64))
     steady_overhead("Meter, with the model", WithMeter(model, step))
     with tempfile.TemporaryDirectory() as folder:
