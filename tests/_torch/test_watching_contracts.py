@@ -46,11 +46,11 @@ def test_a_tap_sees_every_thread_below_autocast_and_can_be_switched_off():
 
 
 def test_a_global_hook_can_wrap_one_call_and_be_sent_away():
-    def around(first, forward, *args, **kwargs):
-        seen.append((first, list(kwargs)))
+    def around(module, forward, *args, **kwargs):
+        seen.append((type(module), list(kwargs)))
         return hook.run_without(forward, args, kwargs) + 1
 
-    hook = hooks.HiddenHook(lambda module, args: hooks.run_this_call_through(around, type(module)))
+    hook = hooks.HiddenHook(lambda module: around)
     model, seen = nn.Sequential(nn.Identity()), []
     hook.switch_on()
     assert model(input=torch.zeros(1)) == 1 and not nn.modules.module._has_any_global_hook()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
+from sys import _getframe
+from threading import get_ident
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ from torch.nn.modules import module as modules
 from flopmeter._torch.autograd import MODULE_CALL, OPTIMIZER_STEP
 
 AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
+Around = Callable[..., Any]
 
 any_autocast = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._get_tracing_state
@@ -56,18 +59,34 @@ def _skipped(function: AnyFunction, for_callees: Any) -> AnyFunction:
 
 
 class HiddenHook:
-    """A global hook before every module's call, which is cheap to switch and can be sent away from the compiler.
+    """A global hook that has chosen calls of modules run as `around(module, forward, *args, **kwargs)`.
 
-    Compiled code checks which global hooks there are, and is compiled again if that has changed.
+    `choose` gives the `around` for a module's call, or None. In the thread `chosen_in` it is not asked about the
+    modules whose ids are in `chosen`.
+
+    The hook is cheap to switch, and can be sent away from the compiler. Compiled code checks which global hooks there
+    are, and is compiled again if that has changed.
     """
 
-    def __init__(self, hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> None:
+    def __init__(self, choose: Callable[[nn.Module], Around | None]) -> None:
         self.is_on = False
-        self._hook = hook
+        self.chosen: dict[int, Around] = {}
+        self.chosen_in: int | None = None
+        self._choose, self._hook = choose, self._before
         self._id = _new_own_id()
         _hidden_ids.add(self._id)
         for ids in (_own_ids, _hidden_ids):
             weakref.finalize(self, ids.discard, self._id)
+
+    @never_compile
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Changes a local variable of torch's. A hook for the call's end would have to be stored on the module."""
+        around = self.chosen.get(id(module))
+        if around is None or self.chosen_in != get_ident():
+            around = self._choose(module)
+        if around is not None and (frame := _getframe(2)).f_code is MODULE_CALL:  # past torch's inner function
+            cell = frame.f_locals["inner"].__closure__[_FORWARD_CELL]
+            cell.cell_contents = partial(around, module, cell.cell_contents)
 
     def switch_on(self) -> None:
         self.is_on = True
@@ -167,31 +186,26 @@ def _place_of_forward() -> int:
 _FORWARD_CELL = _place_of_forward()
 
 
-def run_this_call_through(around: Callable[..., Any], first: object) -> None:
-    """Makes one module call run `around(first, forward, *args, **kwargs)`. Call it from a global pre-hook.
+def is_nested_step(own_frames: int = 1) -> bool:
+    """Whether an optimizer's step was called by another, as a subclass's or a wrapper's.
 
-    It changes a local variable of torch's. A hook for the call's end would have to be stored on the module.
+    Call it from a hook, which is `own_frames` deep. It runs in every step, and each frame that it looks at costs.
     """
-    frame = sys._getframe(3)  # past the hook and the inner function
-    if frame.f_code is MODULE_CALL:
-        cell = frame.f_locals["inner"].__closure__[_FORWARD_CELL]
-        cell.cell_contents = functools.partial(around, first, cell.cell_contents)
-
-
-def is_nested_step() -> bool:
-    """Whether an optimizer's step was called by another, as a subclass's or a wrapper's. Call it from a hook."""
-    steps, frame = 0, sys._getframe(1)
-    for _ in range(9):  # a plain loop, since this runs in every step
-        steps += frame.f_code is OPTIMIZER_STEP
-        if frame.f_back is None:
-            break
-        frame = frame.f_back
-    return steps > 1
+    try:
+        frame: FrameType | None = _getframe(own_frames + 2)  # past the step that runs the hook
+    except ValueError:  # nothing called that step
+        return False
+    frames_left = 6
+    while frame is not None and frames_left:
+        if frame.f_code is OPTIMIZER_STEP:
+            return True
+        frame, frames_left = frame.f_back, frames_left - 1
+    return False
 
 
 def running_step() -> FrameType | None:
     """The frame of the optimizer's step that is running in this thread, as when it calls its closure."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = (frame for frame, _ in traceback.walk_stack(_getframe()))
     return next((frame for frame in frames if frame.f_code is OPTIMIZER_STEP), None)
 
 
@@ -207,7 +221,7 @@ def around_backward_passes(around: Callable[..., Any], listeners: Sized) -> None
     def run_through(roots: Any, seeds: Any, keeps_graph: bool, create_graph: bool, *args: Any, **kwargs: Any) -> Any:
         if not listeners:
             return run_engine(roots, seeds, keeps_graph, create_graph, *args, **kwargs)
-        run = functools.partial(run_engine, roots, seeds, keeps_graph, create_graph, *args, **kwargs)
+        run = partial(run_engine, roots, seeds, keeps_graph, create_graph, *args, **kwargs)
         return around(run, create_graph, kwargs.get("accumulate_grad", True))
 
     autograd._engine_run_backward = run_through
@@ -220,7 +234,7 @@ def around_waits_for_workers(around: Callable[[Callable[[], Any]], Any]) -> None
 
     @compile_only_its_callees
     def fetch_through(self: Any) -> Any:
-        return around(functools.partial(next_data, self))
+        return around(partial(next_data, self))
 
     iterator._next_data = fetch_through
 

@@ -104,7 +104,7 @@ class Meter:
         A step that raises is left out, and one inside another is part of that one. Those of different threads or
         asyncio tasks may overlap, and each counts.
         """
-        if not self._steps.has_begun:
+        if not self._steps.begun:
             self.source.check(sizes)
         self._sizes = sizes
         return MeteredBlock(self._steps, sizes)
@@ -124,7 +124,7 @@ class Meter:
         with self._windows.notes.catching():
             if not self._stopwatch.is_paused:
                 self.source.pause_watching()
-                if not self._steps.count:
+                if not self._steps.is_any_open:
                     self._windows.catch_up()
                 self._windows.pause()
             self._stopwatch.pause()
@@ -138,7 +138,7 @@ class Meter:
             if not was_paused or self._stopwatch.is_paused:
                 return
             self._windows.resume()
-            if self._steps.count:
+            if self._steps.is_any_open:
                 self.source.resume_watching()
             else:
                 self.source.resume_watching_between_steps()
@@ -167,7 +167,8 @@ class Meter:
         self._close(sys.exc_info()[1])
 
     def _close(self, error: BaseException | None) -> None:
-        self._steps.forget_all()
+        with self._steps.lock:
+            self._steps.forget_all()
         while self._begun:
             self.end_step()
         self._windows.close(ending_by(error))

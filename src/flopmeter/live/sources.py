@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from flopmeter.analysis.jobs.stalls import StepInputs
 from flopmeter.analysis.step_work import StepWork
+from flopmeter.capture.events.model_calls import HiddenHook
 from flopmeter.core.errors import InputError
 from flopmeter.core.notes import with_effects
 from flopmeter.core.tables import Tables
@@ -28,6 +30,7 @@ class Source:
 
     ledger: Ledger
     model = ""
+    hook: HiddenHook | None = None  # it is on during steps
     devices: tuple[torch.device, ...] = ()  # as far as they are known
     is_watching = False  # this step's products are counted
     is_watching_all_ops = False  # every op of this step is watched, so it is not timed
@@ -35,10 +38,22 @@ class Source:
     def check(self, sizes: dict[str, Any]) -> None:
         """Raises for sizes that can never work."""
 
-    def begin(self, sizes: dict[str, Any]) -> None:
+    def begin(self) -> None:
         pass
 
     def end(self, sizes: dict[str, Any]) -> Hashable:
+        return self.key_of((), sizes)
+
+    @property
+    def unwatched_steps_left(self) -> float:
+        """How many of the next steps need nothing of it but `hook`, and so can do without `begin` and `end`."""
+        return math.inf
+
+    def pass_over_a_step(self) -> None:
+        """One of those has been taken."""
+
+    def key_of(self, calls: tuple[Any, ...], sizes: dict[str, Any], optimizer: int = 0) -> Hashable:
+        """The key of a step that was not watched."""
         return tuple(sizes.items())
 
     def overlap(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ import torch
 from flopmeter.analysis.jobs.status import STEPPING, Status
 from flopmeter.analysis.reading import Reading, without_samples
 from flopmeter.analysis.step_work import StepWork
-from flopmeter.capture.events.phase_marks import StepEnd
 from flopmeter.capture.watching.audience import hidden
 from flopmeter.devices.peak_option import Peak
+from flopmeter.live.backlog import Backlog
 from flopmeter.live.identity import Identity
 from flopmeter.live.jobs.endings import ending_at_exit
 from flopmeter.live.jobs.time_keeper import TimeKeeper
@@ -28,8 +27,6 @@ from flopmeter.live.running_total import RunningTotal
 from flopmeter.live.sources import Source
 from flopmeter.live.stopwatch import Stopwatch
 from flopmeter.machine.peak_memory import peak_memory
-
-_LONGEST_BACKLOG = 256  # steps
 
 
 class Windows:
@@ -54,10 +51,7 @@ class Windows:
         self.presence = Presence(outlets, now, began or now(), self._times.hangs)
         self.total = RunningTotal(pace, outlets, self.presence)
         self._open_window = None if outlets.run_file is None else outlets.run_file.open_window
-        # The key, the host's time and the end of each step that is not in the books yet.
-        self._backlog: collections.deque[tuple[Any, float, StepEnd]] = collections.deque()
-        self._room_in_backlog: float = 0  # in steps
-        self._backlog_due_at = self._last_step_ended = 0.0
+        self.backlog = Backlog(self.marks, now, self._open_window, self._end_the_wait)
         self._precision = ""
         self._steps = 0
         self._next_early_look: float = 1
@@ -76,31 +70,12 @@ class Windows:
 
     def catch_up(self) -> None:
         """The device may still be working on steps that are timed."""
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         self._ledger.lengthen_last(self.stopwatch.catch_up())
-
-    def add_usual(self, key: Any) -> None:
-        """Adds a whole step that was timed and not watched, and that overlapped no other.
-
-        A step leaves the processor's caches cold, so entering it at once takes longer than entering it with
-        others. It waits in the backlog until something is due.
-        """
-        if self._room_in_backlog <= 0:
-            self.add(key, is_timed=True)
-            return
-        end, now = self.marks.ending_now(), self.marks.moved_at
-        self._backlog.append((key, now, end))
-        self._room_in_backlog -= 1
-        if self._open_window is not None:
-            self._open_window.add_step(now - self._last_step_ended, now)
-            self._last_step_ended = now
-        if now >= self._backlog_due_at:
-            self._enter_the_backlog()
-            self._do_what_is_due()
 
     def add(self, key: Any, is_timed: bool, steps: int = 1, overlaps: bool = False) -> None:
         """Adds a step that has ended, or with `steps` 0 a part of one."""
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         if not is_timed:
             self.peaks.wait()
         seconds = self.stopwatch.lap()
@@ -116,11 +91,13 @@ class Windows:
         self._ledger.add(key, seconds if is_timed else None, steps)
         self._do_what_is_due()
 
-    def _enter_the_backlog(self) -> None:
+    def enter_the_backlog(self) -> None:
         """Brings the books up to date. Whatever reads or changes them calls this first."""
-        self._room_in_backlog = 0
-        while self._backlog:
-            key, ended, end = self._backlog.popleft()
+        self.backlog.room = 0
+        while self.backlog.steps:
+            calls, sizes, optimizer, ended, end = self.backlog.steps.popleft()
+            self.source.pass_over_a_step()
+            key = self.source.key_of(calls, sizes, optimizer)
             seconds = self.stopwatch.lap_at(ended)
             self.marks.end_step(end, False, False, self.source.inputs_of(key))
             self._steps += 1
@@ -130,6 +107,10 @@ class Windows:
             except Exception as error:  # one step's bad sizes must not hold up the others
                 self.notes.fault(error)
 
+    def _end_the_wait(self) -> None:
+        self.enter_the_backlog()
+        self._do_what_is_due()
+
     def _do_what_is_due(self) -> None:
         if self.marks.is_full:
             with self._times.leaving_out():
@@ -138,11 +119,10 @@ class Windows:
             self.flush()
         elif self._steps >= self._next_early_look:
             self._look_early()
-        elif not self.presence.is_resting:
+        elif not (self.presence.is_resting or self.stopwatch.is_paused):
             steps_to_go = min(self.pace.steps_left, self._next_early_look - self._steps) - 1
-            self._room_in_backlog = min(steps_to_go, self.marks.undivided_steps_left, _LONGEST_BACKLOG)
-            self._last_step_ended = self.stopwatch.lap_began
-            self._backlog_due_at = self._last_step_ended + self.pace.seconds_left
+            steps_to_go = min(steps_to_go, self.source.unwatched_steps_left)
+            self.backlog.make_room(steps_to_go, self.stopwatch.lap_began, self.pace.seconds_left)
 
     def _look_early(self) -> None:
         """Learns what a step is like after 1, 2, 4... of them, in case the job hangs or dies in its first window."""
@@ -155,21 +135,21 @@ class Windows:
                 self.presence.show(STEPPING)
 
     def leave_the_step_out(self) -> None:
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         self.stopwatch.lap()
         self.marks.start_step()
 
     def leave_out_the_time_since(self, moment: float) -> None:
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         self.stopwatch.rewind_to(moment)
 
     def pause(self) -> None:
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         self.marks.stop()
         self.presence.pause()
 
     def resume(self) -> None:
-        self._enter_the_backlog()
+        self.enter_the_backlog()
         self.marks.resume()
         self.presence.resume()
 

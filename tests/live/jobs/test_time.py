@@ -275,7 +275,7 @@ def test_steps_that_are_entered_late_end_windows_and_stall_as_others_do(pace, st
     step, windows = 1 / 512, []  # so 256 steps take half a second
     meter = fm.Meter(fm.count(mlp(), torch.ones(4, 6)), peak=1000.0, loggers=[windows.append], **pace)
     train(meter, 3 * steps_a_window + 77, forward=step)
-    assert meter._windows._backlog  # or this would test nothing
+    assert meter._windows.backlog.steps  # or this would test nothing
     assert [window.steps for window in windows] == [steps_a_window] * 3
     with meter.pause():
         Clock.now += 100
@@ -290,7 +290,7 @@ def test_steps_that_are_entered_late_are_in_the_file_that_outlasts_a_kill(tmp_pa
     step = 1 / 512
     with fm.Meter(fm.count(mlp(), torch.ones(4, 6)), peak=1000.0, window=1000, out=tmp_path) as meter:
         train(meter, 600, forward=step)
-        assert meter._windows._backlog  # or this would test nothing
+        assert meter._windows.backlog.steps  # or this would test nothing
         steps, timed_steps, seconds = json.loads(next(tmp_path.glob("*.open")).read_text().splitlines()[0])
     assert 0.99 * 600 - 1 <= steps == timed_steps <= 600  # the counts may lag by a hundredth of the run
     assert seconds == pytest.approx(steps * step, abs=1e-6)

@@ -356,6 +356,33 @@ def test_a_long_script_is_sampled_unless_told_otherwise(tmp_path):
     assert (totals(tmp_path).steps, totals(tmp_path).estimated_steps) == (6000, sampled.estimated_steps)
 
 
+def test_steps_that_wait_in_the_backlog_count_once_whatever_comes_between_them(tmp_path):
+    text = """
+        import torch
+        from torch import nn
+        from flopmeter.live.training import processes, schedule
+        schedule.FREE_SECONDS = 0.0
+        class Sometimes(torch.optim.SGD):
+            def step(self):
+                if step % 7 == 0:
+                    super().step()
+        model, waited = nn.Linear(6, 6), 0
+        torch.optim.SGD(model.parameters())  # so that the inner step has hooks too
+        optimizer = Sometimes(model.parameters())
+        for step in range(1000):
+            model(torch.ones(3 if step % 37 == 36 else 4, 6)).sum().backward()
+            optimizer.step()
+            waited += bool(processes.THIS_PROCESS._finder._windows.backlog.steps)
+            if step % 90 == 50:
+                with torch.no_grad():
+                    model(torch.ones(9, 6))
+        print(waited)
+        """
+    result = run(tmp_path, "--overhead", "0", "--window", "100", script(tmp_path, text))
+    assert int(result.stdout) > 500, result.stderr  # or this would test nothing
+    assert (totals(tmp_path).steps, totals(tmp_path).samples) == (1000, 4 * 1000 - 1000 // 37)
+
+
 def test_a_command_keeps_its_exit_code_its_path_and_its_own_sitecustomize(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("MINE = 1")

@@ -247,3 +247,34 @@ def test_what_a_meter_holds_does_not_grow_with_its_steps(sampling):
 def test_a_bad_overhead_is_refused(overhead):
     with pytest.raises(fm.InputError, match=r"0\.005 is 0\.5%"):
         fm.Meter(overhead=overhead)
+
+
+@pytest.mark.parametrize(
+    ("turn", "steps", "calls"),
+    [("nested", 1, 2), ("overlapped", 2, 2), ("paused", 1, 1), ("flushed", 1, 1), ("failed", 0, 0)],
+)
+def test_a_step_that_began_as_a_usual_one_may_turn_out_otherwise(sampling, turn, steps, calls):
+    model, x, turned = nn.Linear(4, 4), torch.ones(2, 4), 0
+
+    def call_in(block):
+        with block():
+            model(x)
+
+    with sampling(window=200) as meter, ThreadPoolExecutor(1) as other_thread:
+        turns = {
+            "nested": lambda: call_in(meter.step),
+            "overlapped": lambda: other_thread.submit(call_in, meter.step).result(),
+            "paused": lambda: call_in(meter.pause),
+            "flushed": meter.flush,
+            "failed": lambda: 1 / 0,
+        }
+        for number in range(600):
+            with contextlib.suppress(ZeroDivisionError), meter.step():
+                model(x)
+                if meter._steps.usual and number % 10 == 0:
+                    turned += 1
+                    turns[turn]()
+            assert not nn.modules.module._global_forward_pre_hooks
+    assert turned > 20  # or this would test nothing
+    assert meter.read().steps == 600 - turned + turned * steps
+    assert meter.read().samples == 2 * (600 - turned + turned * calls)

@@ -18,12 +18,16 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from flopmeter._torch import autograd, compiled, hooks, quiet_mode
+from flopmeter._torch.autograd import current_backward_pass
 from flopmeter._torch.compiled import CompiledCall as CompiledCall
+from flopmeter._torch.hooks import HiddenHook as HiddenHook
+from flopmeter._torch.hooks import has_function_mode
 from flopmeter.analysis.jobs.phases import Mark
 from flopmeter.capture.events.phase_marks import PhaseMarks
 from flopmeter.capture.tensors.trees import SCALARS
 
 Wanted = TypeVar("Wanted")
+_Key = tuple[Any, ...]  # the same for calls that are alike, or empty
 
 _MOST_LISTED = 8  # items that are looked at in a list, such as one of optimizers
 _MOST_REMEMBERED = 4096
@@ -62,19 +66,28 @@ class ModelCalls:
     While it `is_shared`, several threads step at once, and the hook stays for the others during one's call.
     """
 
-    def __init__(self, listener: CallListener, marks: PhaseMarks, on_fault: Callable[[Exception], None]) -> None:
-        self.thread: int | None = None
-        self.calls: list[Any] = []
+    def __init__(
+        self, listener: CallListener, calls: list[Any], marks: PhaseMarks, on_fault: Callable[[Exception], None]
+    ) -> None:
+        self.calls = calls
         self.may_repeat_notes = self.follows_training_to_other_threads = self.is_shared = False
         self._marks = marks
-        self._notes: dict[tuple[Any, ...], object] = {}
+        self._notes: dict[_Key, object] = {}
         self._models: dict[int, weakref.ref[nn.Module]] = {}  # those that have notes
         self._listener = listener
         self._on_fault = on_fault
-        self.hook = hooks.HiddenHook(self._before)  # calls are followed while it is switched on
+        self.hook = hooks.HiddenHook(self._choose)  # calls are followed while it is switched on
         self._threads_in_calls: set[int | None] = set()
         _following.add(self)
         _follow_compiled_calls()
+
+    @property
+    def thread(self) -> int | None:
+        return self.hook.chosen_in
+
+    @thread.setter
+    def thread(self, thread: int | None) -> None:
+        self.hook.chosen_in = thread
 
     @property
     def is_in_a_call(self) -> bool:
@@ -92,42 +105,56 @@ class ModelCalls:
     def _has_training_moved(self) -> bool:
         return self.follows_training_to_other_threads and is_grad_enabled() and not autograd.is_in_backward()
 
-    @hooks.never_compile
-    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """The global hook. It has an outermost call of a model run through one of the two methods below."""
+    def _choose(self, module: nn.Module) -> hooks.Around | None:
+        """How an outermost call of a model is run. In `thread`, the hook itself knows the models that have notes."""
         try:
-            is_known, thread = id(module) in self._models, threading.get_ident()
-            if is_known and self.thread != thread and self._has_training_moved():
-                self.thread = thread
-            if is_known and self.may_repeat_notes and self.thread == thread:
-                hooks.run_this_call_through(self._run_a_known_model, module)
-            elif not torch.compiler.is_compiling() and self._is_outermost_here() and self._listener.is_model(module):
-                hooks.run_this_call_through(self._run, module)
+            if id(module) in self._models and self._has_training_moved():
+                self.thread = threading.get_ident()
+            if not torch.compiler.is_compiling() and self._is_outermost_here() and self._listener.is_model(module):
+                return functools.partial(self._run_and_tell, ())
         except Exception as error:
             self._on_fault(error)
+        return None
 
     @hooks.compile_only_its_callees
     def _run_a_known_model(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a call that may be like an earlier one, whose note then serves again."""
-        note = self._notes.get(_key_of(module, args, kwargs))
+        """Runs a call in `thread`. If it is like an earlier one, that one's note serves again.
+
+        Calls are alike if they are of one module, on plain tensors of the same shapes.
+        """
+        key: _Key = ()
+        if self.may_repeat_notes and not has_function_mode():  # which would see the shapes being read
+            key = (id(module), is_grad_enabled(), current_backward_pass(), *kwargs)
+            try:
+                for value in (*args, *kwargs.values()):
+                    if type(value) is Tensor:
+                        key += (value.shape,)
+                    elif type(value) not in SCALARS:
+                        key = ()
+                        break
+            except RuntimeError:  # a nested tensor has no shape
+                key = ()
+        note = self._notes.get(key)
         if note is None or len(self.calls) >= _MOST_UNHEARD or self._threads_in_calls:
-            return self._run(module, forward, *args, **kwargs)
+            return self._run_and_tell(key, module, forward, *args, **kwargs)
         self.calls.append(note)
         if self._marks.is_divided:
             try:
                 self._marks.mark(_CALLED)
             except Exception as error:
                 self._on_fault(error)
-        self._threads_in_calls.add(thread := self.thread)
+        self._threads_in_calls.add(thread := self.hook.chosen_in)
         try:
             return self.hook.run_without(forward, args, kwargs)
         finally:
             self._threads_in_calls.discard(thread)
 
     @hooks.compile_only_its_callees
-    def _run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_and_tell(
+        self, key: _Key, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Runs a call, and tells the listener of its start and its end."""
-        if not self._started(module, args, kwargs):
+        if not self._started(key, module, args, kwargs):
             return forward(*args, **kwargs)
         try:
             # While any thread may call, a helper's long call must not hide the main thread's.
@@ -138,14 +165,14 @@ class ModelCalls:
             self.call_ended()
 
     @hooks.never_compile
-    def _started(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _started(self, key: _Key, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Tells the listener of a call. Returns False if it is no outermost call after all."""
-        if not self._is_outermost_here():
+        if torch.compiler.is_compiling() or not self._is_outermost_here():
             return False
         try:
             with hooks.without_torch_functions():
                 note = self._listener.called(module, args, kwargs)
-            if note is not None and (key := _key_of(module, args, kwargs)):
+            if note is not None:
                 self._remember(module, key, note)
             self._marks.mark(_CALLED)
         except Exception as error:
@@ -153,19 +180,22 @@ class ModelCalls:
         self._threads_in_calls.add(threading.get_ident())
         return True
 
-    def _remember(self, module: nn.Module, key: tuple[Any, ...], note: object) -> None:
+    def _remember(self, module: nn.Module, key: _Key, note: object) -> None:
         """Keeps a call's note for later ones with the same key, until its module is gone."""
-        notes, models, place = self._notes, self._models, id(module)
+        notes, models, chosen, place = self._notes, self._models, self.hook.chosen, id(module)
 
         def forget(_: object) -> None:  # another module may get this one's id
             notes.clear()
             models.pop(place, None)
+            chosen.pop(place, None)
 
         if len(notes) >= _MOST_REMEMBERED:
             notes.clear()
         if place not in models:
             models[place] = weakref.ref(module, forget)
-        notes[key] = note
+            chosen[place] = self._run_a_known_model
+        if key:
+            notes[key] = note
 
     @hooks.never_compile
     def call_ended(self) -> None:
@@ -192,23 +222,6 @@ class ModelCalls:
             self._on_fault(error)
         self._threads_in_calls.add(threading.get_ident())
         return True
-
-
-@hooks.never_compile
-def _key_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """The same for calls of one module on plain tensors of the same shapes. Empty for any other call."""
-    if hooks.has_function_mode():  # which would see the shapes being read
-        return ()
-    key: list[Any] = [id(module), is_grad_enabled(), autograd.current_backward_pass(), *kwargs]
-    try:
-        for value in (*args, *kwargs.values()):
-            if type(value) is Tensor:
-                key.append(value.shape)
-            elif type(value) not in SCALARS:
-                return ()
-    except RuntimeError:  # a nested tensor has no shape
-        return ()
-    return tuple(key)
 
 
 @functools.cache

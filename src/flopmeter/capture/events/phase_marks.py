@@ -111,14 +111,19 @@ class PhaseMarks:
             self._marks.append((Mark.RESUMED, self._clock.now()))
 
     def ending_now(self) -> StepEnd:
-        """Notes that a step ends here. `end_step` may be told so later, if this is one of `undivided_steps_left`."""
+        """Notes that a step ends here."""
         self.moved_at = now = self._now()
         moment = now if self._clock is self._host else self._clock.now()
         return moment, self.compilations.begun, self._loader_waits.seconds
 
     @property
+    def events(self) -> EventClock | None:
+        """The clock that times the open step, unless that is the host's."""
+        return None if self._clock is self._host else self._clock
+
+    @property
     def undivided_steps_left(self) -> int:
-        """How many steps can end before one whose end changes what is marked."""
+        """How many steps can end before one whose end changes what is marked. `end_step` may be told of those later."""
         return 0 if self.is_divided or self._clock is not self._next_clock else self._next_divided - self._steps - 1
 
     def end_step(self, end: StepEnd, is_slowed: bool, overlaps: bool, inputs: StepInputs) -> None:

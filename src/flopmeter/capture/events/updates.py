@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from flopmeter._torch import autograd, compiled, hooks
+from flopmeter._torch import compiled, hooks
+from flopmeter._torch.autograd import current_backward_pass
 from flopmeter._torch.callers import is_a_helper_process as is_a_helper_process
+from flopmeter._torch.hooks import is_nested_step
 from flopmeter.capture.events.model_calls import CompiledCall, named_by
-from flopmeter.capture.watching.audience import HERE
 
 
 class UpdateListener(Protocol):
@@ -44,31 +46,26 @@ def _install() -> None:
     compiled.around_compiled_calls(_compiled_call_starts)
 
 
+def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    """Runs after each optimizer's step.
+
+    The compiler traces this into nothing, so that the program's graphs stay as they are.
+    """
+    if not is_dynamo_compiling():
+        _tell(optimizer, False)
+
+
 @hooks.never_compile
-def _tell(optimizer: torch.optim.Optimizer) -> None:
-    # An optimizer that steps inside backward has one parameter, and the compiler runs backward passes of its own.
-    if not (autograd.current_backward_pass() != -1 or HERE.is_hidden):
+def _tell(optimizer: torch.optim.Optimizer, is_compiled: bool) -> None:
+    if _unheard:
+        _unheard.pop(id(optimizer), None)
+    # An optimizer that steps inside backward has one parameter.
+    if current_backward_pass() == -1 and (is_compiled or not is_nested_step(2)):
         for listener in _listeners:
             try:
                 listener.stepped(optimizer)
             except Exception as error:
                 listener.fault(error)
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Runs after each optimizer's step.
-
-    The compiler traces this into nothing, so that the program's graphs stay as they are.
-    """
-    if not torch.compiler.is_dynamo_compiling():
-        _tell_of_a_step(optimizer)
-
-
-@hooks.never_compile
-def _tell_of_a_step(optimizer: torch.optim.Optimizer) -> None:
-    _unheard.pop(id(optimizer), None)
-    if not hooks.is_nested_step():
-        _tell(optimizer)
 
 
 def _compiled_call_starts(call: CompiledCall) -> Callable[[], None]:
@@ -91,7 +88,7 @@ def _compiled_call_starts(call: CompiledCall) -> Callable[[], None]:
         for optimizer in optimizers:
             before = _unheard.pop(id(optimizer), None)
             if before is not None and _writes_to(optimizer) != before:
-                _tell(optimizer)
+                _tell(optimizer, is_compiled=True)
 
     return ended
 

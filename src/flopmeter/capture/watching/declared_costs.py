@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +81,7 @@ class DeclaredModules:
 
     def follow_if_wanted(self) -> None:
         if AUDIENCE.watches and any_module_is_declared():
-            self._hook = self._hook or hooks.HiddenHook(_before_module)
+            self._hook = self._hook or hooks.HiddenHook(_choose_a_scope)
             self._hook.switch_on()
         elif self._hook is not None:
             self._hook.switch_off()
@@ -89,26 +90,30 @@ class DeclaredModules:
 DECLARED_MODULES = DeclaredModules()
 
 
-@hooks.never_compile
-def _before_module(module: nn.Module, args: tuple[Any, ...]) -> None:
-    """The global hook. It runs a declared module's call in its scope, and a child of one outside that."""
+def _choose_a_scope(module: nn.Module) -> hooks.Around | None:
+    """A declared module's call runs in its scope, and a child of one outside that."""
     if torch.compiler.is_compiling():
-        return
+        return None
     try:
         declaration = declaration_of(module)
         if declaration is not None and _is_charged(is_module=True):
-            hooks.run_this_call_through(_run_declared_module, (declaration, module))
-        elif isinstance(HERE.scope, Declaration) and HERE.scope.leaves_out_children:
-            hooks.run_this_call_through(run_in_scope, None)  # a child counts for itself
+            return functools.partial(_run_declared_module, declaration)
+        if isinstance(HERE.scope, Declaration) and HERE.scope.leaves_out_children:
+            return _run_outside_the_scope  # a child counts for itself
     except Exception as error:
         AUDIENCE.fault(error)
+    return None
 
 
 @hooks.compile_only_its_callees
 def _run_declared_module(
-    declared: tuple[Declaration, nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    declaration: Declaration, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    declaration, module = declared
     result = run_in_scope(declaration, forward, *args, **kwargs)
     _charge(declaration, (module, *args), kwargs, result)
     return result
+
+
+@hooks.compile_only_its_callees
+def _run_outside_the_scope(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return run_in_scope(None, forward, *args, **kwargs)

@@ -82,15 +82,14 @@ class Schedule:
         self._quiet_until = min(self._drawn if step < self._drawn else self._block_end, self._next_full)
         return level
 
-    def take_quiet_steps(self) -> int:
-        """Hands out all the unwatched steps that follow, as far as they are known, in place of `next_step` for each."""
-        steps = max(self._quiet_until - self._step - 1, 0)
-        self._step += steps
-        return steps
+    @property
+    def quiet_steps_left(self) -> int:
+        """How many of the next steps are known to be unwatched."""
+        return max(self._quiet_until - self._step - 1, 0)
 
-    def give_back(self, steps: int) -> None:
-        """So many of those were not used."""
-        self._step -= steps
+    def pass_over_a_step(self) -> None:
+        """Numbers one of those, in place of `next_step`."""
+        self._step += 1
 
     def _level_of(self, step: int) -> Level:
         if step == self._block_end:

@@ -25,10 +25,12 @@ from flopmeter.analysis.jobs.status import FINISHED, Status
 from flopmeter.capture.events import backward_passes
 from flopmeter.capture.events.model_calls import CompiledCall
 from flopmeter.capture.events.updates import follow_updates
+from flopmeter.capture.watching.audience import HERE
 from flopmeter.core.notes import missed
 from flopmeter.live.identity import BACKWARD_STEPS, CALL_STEPS, OPTIMIZER_STEPS, rank
 from flopmeter.live.training.schedule import FREE_SECONDS, Level
 from flopmeter.live.training.steps import ModelCall
+from flopmeter.live.training.usual_updates import UsualUpdates
 from flopmeter.live.training.watched_source import WatchedSource
 from flopmeter.live.windows import Windows
 
@@ -50,6 +52,7 @@ class StepFinder(WatchedSource):
         self._windows = windows
         self._takes_part = functools.cache(on_first_work)
         self._lock = threading.RLock()
+        self._usual = UsualUpdates(self, windows.backlog, self._lock)
         self._step_is = CALL_STEPS
         self._has_begun = self._has_ended = self._has_entered_a_turn = False
         self._has_backward = False  # in this turn
@@ -58,8 +61,7 @@ class StepFinder(WatchedSource):
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
         self._round: set[int] = set()  # the optimizers of this step
-        self._rounds = self._latest_number = 0
-        self._lone_optimizer: Callable[[], object] = lambda: None  # gives the only one of the last two steps
+        self._rounds = 0
         # While calls are taken for steps: those that may yet turn out to be the first step's forward pass.
         self._calls_before_backward: list[ModelCall] = []
         self._optimized: set[int] = set()  # the ids of the weights that this job's optimizers hold
@@ -75,8 +77,8 @@ class StepFinder(WatchedSource):
         self.set_level(Level.PRODUCTS)
         self.watcher.watch.on_overrun = self._give_up_on_stray_products
         self._watch_next_turn()
-        self._hook.switch_on()
-        follow_updates(self)
+        self.hook.switch_on()
+        follow_updates(self._usual)
         backward_passes.follow_backward_passes()
         backward_passes.LISTENERS[self] = None
 
@@ -188,39 +190,19 @@ class StepFinder(WatchedSource):
             self._marks.mark(Mark.BACKWARD_ENDED)
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        """Ends the turn, since an optimizer has stepped."""
-        with self._lock:
-            if self._lone_optimizer() is optimizer and not self.is_watching:
-                self._end_a_usual_step()
-                return
-            if not self._has_begun and not self._begin():
-                return
-            if self._step_is != OPTIMIZER_STEPS:
-                self._steps_are(OPTIMIZER_STEPS)
-                self._marks.ends_at_last_mark = False
-            self.model_calls.thread = threading.get_ident()
-            number, starts_a_step = self._place_in_the_step(optimizer)
-            self._last_seen = time.perf_counter()
-            self._is_in_a_turn = True
-            if not starts_a_step:
-                self._marks.mark(Mark.UPDATED)
-            self._end_turn(int(starts_a_step), number)
-
-    def _end_a_usual_step(self) -> None:
-        """Ends an unwatched step whose optimizer also ended the last one, as quickly as that can be done."""
-        key = self.take_step({}, self._latest_number)
-        self._is_in_a_turn = False
-        self._last_seen = self._turn_began = time.perf_counter()
-        if level := self.schedule.next_step():
-            self.set_level(level)
-            self._watch_next_turn()
-        self._windows.add_usual(key)
-        if not self._marks.is_divided:
-            backward_passes.LISTENERS.pop(self, None)
-        elif not self._has_ended:
-            backward_passes.LISTENERS[self] = None
-        if self.is_watching_all_ops:
-            self._start_a_full_turn()
+        """Ends the turn, since an optimizer has stepped. `UsualUpdates` calls it, and holds the lock."""
+        if HERE.is_hidden or not (self._has_begun or self._begin()):  # a hidden step is the compiler's
+            return
+        if self._step_is != OPTIMIZER_STEPS:
+            self._steps_are(OPTIMIZER_STEPS)
+            self._marks.ends_at_last_mark = False
+        self.model_calls.thread = threading.get_ident()
+        number, starts_a_step = self._place_in_the_step(optimizer)
+        self._last_seen = time.perf_counter()
+        self._is_in_a_turn = True
+        if not starts_a_step:
+            self._marks.mark(Mark.UPDATED)
+        self._end_turn(int(starts_a_step), number)
 
     def _place_in_the_step(self, optimizer: torch.optim.Optimizer) -> tuple[int, bool]:
         """The optimizer's number, and whether it starts a step: it has come round again, or it takes over."""
@@ -237,8 +219,7 @@ class StepFinder(WatchedSource):
             if is_new_job:  # it takes the first one's number, so that steps of one kind stay so
                 self._optimizers = weakref.WeakKeyDictionary({optimizer: number})
                 self._numbers = itertools.count(2)
-        is_alone = self._round == {number}
-        self._lone_optimizer, self._latest_number = weakref.ref(optimizer) if is_alone else lambda: None, number
+        self._usual.expect(optimizer if self._round == {number} else None, number)
         starts_a_step = number in self._round or not self._round or is_new_job
         if starts_a_step:
             self._round.clear()
@@ -277,8 +258,14 @@ class StepFinder(WatchedSource):
             if self.is_watching_all_ops:
                 self.watcher.start_on_all_ops()
 
+    def take_calls(self) -> tuple[ModelCall, ...]:
+        self._has_backward = self._is_in_a_turn = False
+        self._turn_began = time.perf_counter()
+        return super().take_calls()
+
     def _end_turn(self, steps: int, optimizer: int = 0) -> None:
         """Enters the turn as so many steps, and chooses how closely to watch the next."""
+        self._windows.enter_the_backlog()  # which numbers its steps
         is_timed = self._has_begun and bool(self._is_in_a_turn or self.calls) and not self.is_watching_all_ops
         if self.is_watching:
             self._windows.outlets.name_as(rank=rank())  # the process group may be gone by the last window
@@ -286,9 +273,7 @@ class StepFinder(WatchedSource):
             with_gradients = [call for call in self.calls if call.has_gradients]
             self._calls_before_backward = (self._calls_before_backward + with_gradients)[-_MOST_CALLS:]
         key = self.take_step({}, optimizer)
-        self._has_backward = self._is_in_a_turn = False
         self._has_entered_a_turn = True
-        self._turn_began = time.perf_counter()
         # The next turn is chosen before the window can end, so that no other thread's product falls between two.
         if steps:
             self.set_level(self.schedule.next_step())
@@ -296,7 +281,9 @@ class StepFinder(WatchedSource):
             self.set_level(Level.PRODUCTS if self.schedule.spare_seconds > 0 else Level.UNWATCHED)
         self._watch_next_turn()
         self._windows.add(key, is_timed, steps)
-        if not self._has_ended:
+        if self._has_ended or self._usual.is_next_step_usual:
+            backward_passes.LISTENERS.pop(self, None)
+        else:
             backward_passes.LISTENERS[self] = None
         if self.is_watching_all_ops:
             self._start_a_full_turn()

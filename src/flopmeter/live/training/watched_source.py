@@ -11,7 +11,7 @@ from torch import nn
 from flopmeter.analysis.jobs.stalls import StepInputs
 from flopmeter.capture.events.closures import ClosureCalls
 from flopmeter.capture.events.input_sizes import NO_INPUTS, input_sizes, named_tensors
-from flopmeter.capture.events.model_calls import CompiledCall, ModelCalls, named_by
+from flopmeter.capture.events.model_calls import CompiledCall, HiddenHook, ModelCalls, named_by
 from flopmeter.capture.events.model_facts import KnownModels, ModelFacts
 from flopmeter.capture.watcher import Watcher
 from flopmeter.live.sources import Source
@@ -25,16 +25,18 @@ class WatchedSource(Source):
     """Notes each model's calls in every step, and counts products in the steps that the schedule picks."""
 
     ledger: SampledLedger
+    hook: HiddenHook
 
     def __init__(self, model: nn.Module | None, windows: Windows, overhead: float) -> None:
         self.schedule = Schedule(overhead, windows.pace.steps, windows.pace.longest_seconds)
         self.ledger = SampledLedger(self.schedule, windows.notes)
         self.watcher = Watcher(windows.notes.fault)
         self.models = KnownModels()
-        self.model_calls = ModelCalls(self, windows.marks, windows.notes.fault)
+        self._backlog = windows.backlog
+        self.calls: list[ModelCall] = self._backlog.calls
+        self.model_calls = ModelCalls(self, self.calls, windows.marks, windows.notes.fault)
         self.level = Level.UNWATCHED
-        self.calls: list[ModelCall] = self.model_calls.calls
-        self._watch, self._hook = self.watcher.watch, self.model_calls.hook
+        self._watch, self.hook = self.watcher.watch, self.model_calls.hook
         self._may_reuse_samples = False  # as a step with several models or with a closure does
         self._marks = windows.marks
         self._catch_up = windows.catch_up
@@ -46,10 +48,6 @@ class WatchedSource(Source):
         self._updates_at_first_call: dict[ModelFacts, int] = {}
         self._closures = ClosureCalls()
         self._has_next_level = False
-        # A step leaves the processor's caches cold, so each object that is touched after it costs microseconds. The
-        # steps up to the next watched one are granted to their thread at once, and need only the hook.
-        self._granted = self._granted_to = 0
-        self._is_granted = False  # the open step is
 
     @property
     def model(self) -> str:  # type: ignore[override]
@@ -83,14 +81,8 @@ class WatchedSource(Source):
         self.level, self.is_watching, self.is_watching_all_ops = level, bool(level), level is Level.ALL_OPS
         self.model_calls.may_repeat_notes = not level and not self._may_reuse_samples
 
-    def begin(self, sizes: dict[str, Any]) -> None:
+    def begin(self) -> None:
         thread = threading.get_ident()
-        if self._granted and thread == self._granted_to:
-            self._granted -= 1
-            self._is_granted = True
-            self._hook.switch_on()
-            return
-        self._take_the_grant_back()
         if self.model_calls.thread != thread:
             self.model_calls.thread, self.model_calls.is_shared = thread, False
             self._watch.keep_to(thread)
@@ -98,24 +90,21 @@ class WatchedSource(Source):
             self._has_next_level = False
         elif (level := self.schedule.next_step()) is not self.level:
             self.set_level(level)
-        self._hook.switch_on()
+        self.hook.switch_on()
         if self.is_watching:
             if self.is_watching_all_ops:
                 self._catch_up()  # this step is not timed, so the earlier ones' time must end here
             self._start_watching()
-        elif not self._watch.has_seen_other_threads:
-            self._granted, self._granted_to = self.schedule.take_quiet_steps(), thread
 
-    def _take_the_grant_back(self) -> None:
-        self.schedule.give_back(self._granted)
-        self._granted, self._is_granted = 0, False
+    @property
+    def unwatched_steps_left(self) -> int:
+        return 0 if self.is_watching or self._watch.has_seen_other_threads else self.schedule.quiet_steps_left
+
+    def pass_over_a_step(self) -> None:
+        self.schedule.pass_over_a_step()
 
     def end(self, sizes: dict[str, Any]) -> Any:
-        self._hook.switch_off()
-        if self._is_granted and not (self.stand_ins or self._updates_at_first_call):
-            calls = tuple(self.calls)
-            self.calls.clear()
-            return (calls, tuple(sizes.items()) if sizes else (), 0), None
+        self.hook.switch_off()
         if not self._watch.has_seen_other_threads:
             if self.is_watching:
                 self.watcher.stop()
@@ -131,10 +120,9 @@ class WatchedSource(Source):
         return key
 
     def overlap(self) -> None:
-        self._take_the_grant_back()
         if self.model_calls.thread not in (None, threading.get_ident()):
             self.model_calls.thread, self.model_calls.is_shared = None, True
-            self._hook.switch_on()  # the hook is away if the first thread is in a call
+            self.hook.switch_on()  # the hook is away if the first thread is in a call
 
     def cut(self, sizes: dict[str, Any]) -> Any:
         key = self.take_step(sizes)
@@ -156,16 +144,15 @@ class WatchedSource(Source):
 
     def close(self) -> None:
         self.abandon()
-        self._take_the_grant_back()
         self._watch.give_up_its_thread()
         self.model_calls.thread = None
 
     def pause_watching(self) -> None:
-        self._hook.switch_off()
+        self.hook.switch_off()
         self.watcher.stop()
 
     def resume_watching(self) -> None:
-        self._hook.switch_on()
+        self.hook.switch_on()
         if self.is_watching:
             self._start_watching()
 
@@ -179,14 +166,23 @@ class WatchedSource(Source):
         if self.is_watching_all_ops:
             self.watcher.start_on_all_ops()
 
-    def take_step(self, sizes: dict[str, Any], optimizer: int = 0) -> Any:
-        """The ledger's key for all that has been seen since the last one."""
+    def take_calls(self) -> tuple[ModelCall, ...]:
+        """The calls since the last step's. All else that was kept of the step is forgotten."""
         calls = tuple(self.calls)
         del self.calls[: len(calls)]  # another thread may have added one since
-        parts = calls or tuple(self.stand_ins), tuple(sizes.items()) if sizes else (), optimizer
+        calls = calls or tuple(self.stand_ins)
+        self._backlog.take_calls = None
         if self.stand_ins or self._updates_at_first_call:
             self.stand_ins, self._first_compiled, self._updates_at_first_call = [], None, {}
             self._closures.forget()
+        return calls
+
+    def key_of(self, calls: tuple[ModelCall, ...], sizes: dict[str, Any], optimizer: int = 0) -> Any:
+        return (calls, tuple(sizes.items()), optimizer), None
+
+    def take_step(self, sizes: dict[str, Any], optimizer: int = 0) -> Any:
+        """The ledger's key for all that has been seen since the last one."""
+        parts, _ = self.key_of(self.take_calls(), sizes, optimizer)
         if not self.is_watching:
             return parts, None
         tally = self.watcher.take()
@@ -208,6 +204,7 @@ class WatchedSource(Source):
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall | None:
         """Notes a model's call. Returns the note if it can serve for any call of the same shapes."""
+        self._backlog.take_calls = self.take_calls
         model, tensors = self.models.of(module), named_tensors(args, kwargs)
         sizes = input_sizes(tensors)
         if model is None or sizes is None:
@@ -260,6 +257,7 @@ class WatchedSource(Source):
         return ModelCall(model, torch.is_grad_enabled(), sizes, True)
 
     def add_stand_in(self, call: CompiledCall, stand_in: ModelCall) -> None:
+        self._backlog.take_calls = self.take_calls
         self._first_compiled = call.function
         self.stand_ins.append(stand_in)
         if self.is_watching:
