@@ -210,6 +210,16 @@ def test_a_cuda_graphs_methods_are_told(unwrapped_afterwards, monkeypatch):
     assert (torch.cuda.CUDAGraph.replay("graph"), seen) == ("replayed", [("replay", "graph")])
 
 
+def test_a_rendezvous_is_heard_before_the_group_is_there(tmp_path, monkeypatch):
+    module, heard = sys.modules["torch.distributed.rendezvous"], []
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(module, "_rendezvous_helper", module._rendezvous_helper)
+    collectives.before_meeting_other_ranks(lambda *ranks: heard.append((*ranks, torch.distributed.is_initialized())))
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    torch.distributed.destroy_process_group()
+    assert heard == [(0, 1, False)]
+
+
 def test_a_process_group_counts_the_collectives_that_it_has_started(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert collectives.collectives_started() == 0

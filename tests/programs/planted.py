@@ -65,6 +65,9 @@ attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
 # torchrun keeps its store through a restart, where gloo would find the addresses of the ranks that are gone.
 store, rank, world_size = next(dist.rendezvous("env://"))
 dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=world_size)
+if is_planted("no checkpoint", on_rank=1):
+    time.sleep(1)
+    raise FileNotFoundError("checkpoint.pt")
 model = Net(nn.Linear(256, 256), nn.BatchNorm1d(256) if "buffers" in variant else nn.Tanh())
 if "by hand" not in variant:
     model = nn.parallel.DistributedDataParallel(model)

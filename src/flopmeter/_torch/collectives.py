@@ -25,6 +25,23 @@ def collectives_started() -> int:
     return started
 
 
+def before_meeting_other_ranks(tell: Callable[[int, int], None]) -> None:
+    """Has each rendezvous, such as that of `init_process_group`, call `tell(rank, world_size)` before it waits.
+
+    Each is -1 where the program leaves it to the launcher. A program that opens a store of its own is not seen.
+    """
+    if not distributed.is_available():
+        return
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    prepare = module._rendezvous_helper
+
+    def tell_and_prepare(url: str, rank: int, world_size: int | None, **options: Any) -> Any:
+        tell(rank, world_size or -1)
+        return prepare(url, rank, world_size, **options)
+
+    module._rendezvous_helper = tell_and_prepare
+
+
 def when_gradients_are_computed(run: Any, then: Callable[[], None]) -> Callable[[], None] | None:
     """Has a backward pass call `then` after its last node, and before DDP waits for the other ranks' gradients.
 

@@ -114,7 +114,7 @@ class Outlets:
                 self.sinks.append(sink)
 
     def start(self) -> None:
-        """Names the job, at the program's first work. By then its ranks have found each other."""
+        """Names the job, once it is reported. By then it is known how many ranks it has."""
         self.identity = self._latest = in_its_job(self.identity, self.launch)
         self.show_open_window(Reading(), STEPPING)
 

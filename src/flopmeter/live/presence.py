@@ -42,9 +42,10 @@ class Presence:
         self._has_warned = False
 
     def start(self, devices: int) -> None:
-        """The program's first work has come, so from now on the job is reported."""
+        """From now on the job is reported."""
+        self._devices = devices
         if not self.has_started and self._ended_at is None:
-            self.has_started, self._taken_at, self._devices = True, self._now(), devices
+            self.has_started, self._taken_at = True, self._now()
             self._outlets.start()
             if self._outlets.sinks:
                 HEARTBEAT.join(self)

@@ -61,8 +61,15 @@ class Windows:
         if closes_at_exit:
             self.total.close_at_exit(self._close_at_exit)
 
+    def report_the_start_up(self) -> None:
+        """Reports the job from now on, ahead of its first step. Loading may take any time, so that is no hang."""
+        if not self.presence.has_started:
+            self._times.hangs.is_excused = True
+            self.presence.start(devices=1)
+
     def start(self) -> None:
         """The first step begins."""
+        self._times.hangs.is_excused = False
         self.presence.start(self.peaks.count)
         self.stopwatch.start()
         self.marks.follow(self.peaks.places[0])

@@ -1,9 +1,11 @@
 """How real processes end: the program dies as it would have, and its run file says how."""
 
+import os
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -85,3 +87,25 @@ def test_the_background_thread_takes_no_signal_and_is_not_there_at_a_fork(tmp_pa
         """
     result, job = ended(tmp_path, ending)
     assert (result.returncode, job["outcome"], job["restarts"]) == (0, "finished", 0), result.stderr
+
+
+def test_a_rank_that_waits_for_another_is_starting_up_and_not_hung(tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import pathlib, torch
+        from flopmeter.live.jobs import hangs
+        hangs._PATIENCE = hangs.LEAST_SECONDS = 0.0
+        torch.distributed.init_process_group("gloo", pathlib.Path("store").absolute().as_uri(), rank=2, world_size=4)
+        """)
+    )
+    run = [sys.executable, "-m", "flopmeter", "run", "--out", "runs", "train.py"]
+    with subprocess.Popen(run, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as process:
+        try:
+            while process.poll() is None and not any(tmp_path.glob("runs/*rank2.open")):
+                time.sleep(0.1)
+            time.sleep(2.5)  # two beats, at which a hang would be written
+            (group,) = roll_up([tmp_path / "runs"], ["job"]).groups
+        finally:
+            process.kill()
+    job = group.job_figures() | group.figures()
+    assert (job["outcome"], job["causes"], job["world_size"]) == ("running", ["startup"], 4)

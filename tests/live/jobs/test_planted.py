@@ -68,6 +68,14 @@ def test_a_killed_rank(tmp_path):
     assert (job["causes"], job["outcome"], job["steps"]) == (["lost"], "lost", 20)
 
 
+def test_a_rank_that_fails_before_any_model_is_called(tmp_path):
+    job, _ = job_with(tmp_path, "no checkpoint")
+    assert (job["causes"], job["outcome"], job["steps"]) == (["error"], "failed", 0)
+    assert "Rank 1" in job["cause"] and "FileNotFoundError" in job["cause"]
+    assert job["lost_device_hours"]["startup"] == pytest.approx(job["held_device_hours"])
+    assert job["held_device_hours"] * 3600 > 1  # the rank sleeps that long
+
+
 def test_a_restart_continues_its_job_which_is_otherwise_healthy(tmp_path):
     job, _ = job_with(tmp_path, "killed", restarts=1)
     assert (job["causes"], job["outcome"], job["restarts"], job["steps"]) == ([], "finished", 1, 20 + 40)

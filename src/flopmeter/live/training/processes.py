@@ -75,16 +75,23 @@ class MeteredProcess:
             atexit.register(_say_if_idle, path, os.getpid())
 
     def _start_with_torch(self) -> None:
+        from flopmeter.capture.events.meetings import before_meeting_other_ranks
         from flopmeter.live.jobs.endings import ExitCodes
 
         self._exit_codes = ExitCodes()
         if self._settings["out"] or self._settings["loggers"]:  # nothing else records an outcome
             self._exit_codes.follow()
+        if self._settings["out"]:
+            before_meeting_other_ranks(self._meets_other_ranks)
         self._start_afresh()
         self._write_before_each_result()
         atexit.register(self._finish)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_in_a_fork)
+
+    def _meets_other_ranks(self, rank: int, world_size: int) -> None:
+        if self._finder is not None:
+            self._finder.meets_other_ranks(rank, world_size)
 
     def _start_in_a_fork(self) -> None:
         """Gives a forked process a meter that writes when it exits.

@@ -27,7 +27,7 @@ from flopmeter.capture.events.model_calls import CompiledCall
 from flopmeter.capture.events.updates import follow_updates
 from flopmeter.capture.watching.audience import HERE
 from flopmeter.core.notes import missed
-from flopmeter.live.identity import BACKWARD_STEPS, CALL_STEPS, OPTIMIZER_STEPS, rank
+from flopmeter.live.identity import BACKWARD_STEPS, CALL_STEPS, OPTIMIZER_STEPS, rank, world_size
 from flopmeter.live.training.schedule import FREE_SECONDS, Level
 from flopmeter.live.training.steps import ModelCall
 from flopmeter.live.training.usual_updates import UsualUpdates
@@ -95,6 +95,14 @@ class StepFinder(WatchedSource):
                 self._end_the_last_turn()
                 self.stop()
                 self._windows.close(ending)
+
+    def meets_other_ranks(self, own_rank: int, ranks: int) -> None:
+        """A job of several ranks holds its devices from here, and may hang or fail before it calls a model."""
+        with self._lock, self._windows.notes.catching():
+            ranks = ranks if ranks > 0 else world_size()
+            if ranks > 1 and not self._windows.presence.has_started:
+                self._windows.outlets.name_as(rank=int(own_rank) if own_rank >= 0 else rank(), world_size=int(ranks))
+                self._windows.report_the_start_up()
 
     def end_at_once(self, ending: Status) -> None:
         """Records how the process ends, and leaves its open window as it is, so that the device is not waited for."""

@@ -1,4 +1,4 @@
-"""Ends the usual steps of a program that does not mark its steps."""
+"""Ends the usual steps of a program that does not mark its steps. `Backlog` says why that is done apart."""
 
 from __future__ import annotations
 
