@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -52,6 +53,7 @@ class Windows:
         self.total = RunningTotal(pace, outlets, self.presence)
         self._open_window = None if outlets.run_file is None else outlets.run_file.open_window
         self.backlog = Backlog(self.marks, now, self._open_window, self._end_the_wait)
+        self._books = threading.RLock()  # any thread may read them; it is not held while a sink runs
         self._precision = ""
         self._steps = 0
         self._next_early_look: float = 1
@@ -77,42 +79,45 @@ class Windows:
 
     def catch_up(self) -> None:
         """The device may still be working on steps that are timed."""
-        self.enter_the_backlog()
-        self._ledger.lengthen_last(self.stopwatch.catch_up())
+        with self._books:
+            self.enter_the_backlog()
+            self._ledger.lengthen_last(self.stopwatch.catch_up())
 
     def add(self, key: Any, is_timed: bool, steps: int = 1, overlaps: bool = False) -> None:
         """Adds a step that has ended, or with `steps` 0 a part of one."""
-        self.enter_the_backlog()
-        if not is_timed:
-            self.peaks.wait()
-        seconds = self.stopwatch.lap()
-        if steps:
-            self.marks.end_step(self.marks.ending_now(), not is_timed, overlaps, self.source.inputs_of(key))
-            if not self._steps:
-                self.presence.first_step_ended()
-            self._steps += 1
-            self.presence.is_resting = False
-            if self._open_window is not None:
-                self._open_window.add_step(seconds if is_timed else None, self.marks.moved_at)
-        self.pace.count(steps, seconds)
-        self._ledger.add(key, seconds if is_timed else None, steps)
+        with self._books:
+            self.enter_the_backlog()
+            if not is_timed:
+                self.peaks.wait()
+            seconds = self.stopwatch.lap()
+            if steps:
+                self.marks.end_step(self.marks.ending_now(), not is_timed, overlaps, self.source.inputs_of(key))
+                if not self._steps:
+                    self.presence.first_step_ended()
+                self._steps += 1
+                self.presence.is_resting = False
+                if self._open_window is not None:
+                    self._open_window.add_step(seconds if is_timed else None, self.marks.moved_at)
+            self.pace.count(steps, seconds)
+            self._ledger.add(key, seconds if is_timed else None, steps)
         self._do_what_is_due()
 
     def enter_the_backlog(self) -> None:
         """Brings the books up to date. Whatever reads or changes them calls this first."""
-        self.backlog.room = 0
-        while self.backlog.steps:
-            calls, sizes, optimizer, ended, end = self.backlog.steps.popleft()
-            self.source.pass_over_a_step()
-            key = self.source.key_of(calls, sizes, optimizer)
-            seconds = self.stopwatch.lap_at(ended)
-            self.marks.end_step(end, False, False, self.source.inputs_of(key))
-            self._steps += 1
-            self.pace.count(1, seconds)
-            try:
-                self._ledger.add(key, seconds)
-            except Exception as error:  # one step's bad sizes must not hold up the others
-                self.notes.fault(error)
+        with self._books:
+            self.backlog.room = 0
+            while self.backlog.steps:
+                calls, sizes, optimizer, ended, end = self.backlog.steps.popleft()
+                self.source.pass_over_a_step()
+                key = self.source.key_of(calls, sizes, optimizer)
+                seconds = self.stopwatch.lap_at(ended)
+                self.marks.end_step(end, False, False, self.source.inputs_of(key))
+                self._steps += 1
+                self.pace.count(1, seconds)
+                try:
+                    self._ledger.add(key, seconds)
+                except Exception as error:  # one step's bad sizes must not hold up the others
+                    self.notes.fault(error)
 
     def _end_the_wait(self) -> None:
         self.enter_the_backlog()
@@ -120,7 +125,7 @@ class Windows:
 
     def _do_what_is_due(self) -> None:
         if self.marks.is_full:
-            with self._times.leaving_out():
+            with self._books, self._times.leaving_out():
                 self._times.enter(self.peaks.count)
         if self.pace.is_due or self._ledger.is_full:
             self.flush()
@@ -168,7 +173,7 @@ class Windows:
 
     def read(self) -> Reading:
         """Enters the steps that are waiting, and gives everything since the start."""
-        with self.notes.catching():
+        with self._books, self.notes.catching():
             self.catch_up()
             # Measuring a peak runs products, which are not the program's.
             with self._own_time(), hidden():

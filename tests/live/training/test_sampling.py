@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import logging
 import random
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -278,3 +280,34 @@ def test_a_step_that_began_as_a_usual_one_may_turn_out_otherwise(sampling, turn,
     assert turned > 20  # or this would test nothing
     assert meter.read().steps == 600 - turned + turned * steps
     assert meter.read().samples == 2 * (600 - turned + turned * calls)
+
+
+def test_reading_from_another_thread_changes_no_count_and_no_watched_step(monkeypatch):
+    monkeypatch.setattr(schedule, "FREE_SECONDS", 0.0)
+    model, x, watched, is_over = nn.Linear(4, 4), torch.ones(2, 4), [], threading.Event()
+    meter, pass_over = fm.Meter(model, peak=1e12, overhead=0, window=50), Schedule.pass_over_a_step
+
+    def pass_over_late(plan):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.002)  # the reader is held up in the middle of the books
+        pass_over(plan)
+
+    def keep_reading():
+        while not is_over.wait(0.001):
+            meter.read()
+
+    monkeypatch.setattr(Schedule, "pass_over_a_step", pass_over_late)
+    with ThreadPoolExecutor(1) as other_thread:
+        reader = other_thread.submit(keep_reading)
+        try:
+            for number in range(1000):
+                with meter.step():
+                    model(x)
+                    if meter.source.level is Level.PRODUCTS:
+                        watched.append(number)
+        finally:
+            is_over.set()
+    reader.result()
+    by_the_schedule = watched_steps(0.5, 0.01, 1000, overhead=0, window_steps=50)[0]
+    assert [step for step in watched if step > 450] == [step for step in by_the_schedule if step > 450]
+    assert (meter.read().steps, meter.read().samples) == (1000, 2000)

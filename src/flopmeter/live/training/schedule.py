@@ -92,7 +92,7 @@ class Schedule:
         self._step += 1
 
     def _level_of(self, step: int) -> Level:
-        if step == self._block_end:
+        if step >= self._block_end:
             self._start_block()
         if step >= self._next_full and self._takes_a_full_step():
             return Level.ALL_OPS

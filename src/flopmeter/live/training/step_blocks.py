@@ -67,11 +67,12 @@ class OpenSteps:
 
     def _leave_the_usual_way(self) -> None:
         """Brings the books up to date, and makes an open usual step one like any other."""
-        if self.usual:
-            self._open.add(self.usual)
-            self.usual = 0
-            self._source.pass_over_a_step()
+        usual, self.usual = self.usual, 0
+        if usual:
+            self._open.add(usual)
         self._windows.enter_the_backlog()
+        if usual:
+            self._source.pass_over_a_step()
 
     def end(self, number: int, sizes: dict[str, Any], has_failed: bool) -> None:
         if not (number in self._open or 0 < number == self.usual):  # it is not metered, or the meter was closed
