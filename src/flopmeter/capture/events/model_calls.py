@@ -27,7 +27,7 @@ from flopmeter.capture.events.phase_marks import PhaseMarks
 from flopmeter.capture.tensors.trees import SCALARS
 
 Wanted = TypeVar("Wanted")
-_Key = tuple[Any, ...]  # the same for calls that are alike, or empty
+_Key = tuple[Any, ...]
 
 _MOST_LISTED = 8  # items that are looked at in a list, such as one of optimizers
 _MOST_REMEMBERED = 4096
@@ -111,32 +111,17 @@ class ModelCalls:
             if id(module) in self._models and self._has_training_moved():
                 self.thread = threading.get_ident()
             if not torch.compiler.is_compiling() and self._is_outermost_here() and self._listener.is_model(module):
-                return functools.partial(self._run_and_tell, ())
+                return self._run
         except Exception as error:
             self._on_fault(error)
         return None
 
     @hooks.compile_only_its_callees
     def _run_a_known_model(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a call in `thread`. If it is like an earlier one, that one's note serves again.
-
-        Calls are alike if they are of one module, on plain tensors of the same shapes.
-        """
-        key: _Key = ()
-        if self.may_repeat_notes and not has_function_mode():  # which would see the shapes being read
-            key = (id(module), is_grad_enabled(), current_backward_pass(), *kwargs)
-            try:
-                for value in (*args, *kwargs.values()):
-                    if type(value) is Tensor:
-                        key += (value.shape,)
-                    elif type(value) not in SCALARS:
-                        key = ()
-                        break
-            except RuntimeError:  # a nested tensor has no shape
-                key = ()
-        note = self._notes.get(key)
+        """Runs a call in `thread` that may be like an earlier one, whose note then serves again."""
+        note = self._notes.get(_key_of(module, args, kwargs)) if self.may_repeat_notes else None
         if note is None or len(self.calls) >= _MOST_UNHEARD or self._threads_in_calls:
-            return self._run_and_tell(key, module, forward, *args, **kwargs)
+            return self._run(module, forward, *args, **kwargs)
         self.calls.append(note)
         if self._marks.is_divided:
             try:
@@ -150,11 +135,9 @@ class ModelCalls:
             self._threads_in_calls.discard(thread)
 
     @hooks.compile_only_its_callees
-    def _run_and_tell(
-        self, key: _Key, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a call, and tells the listener of its start and its end."""
-        if not self._started(key, module, args, kwargs):
+        if not self._started(module, args, kwargs):
             return forward(*args, **kwargs)
         try:
             # While any thread may call, a helper's long call must not hide the main thread's.
@@ -165,14 +148,14 @@ class ModelCalls:
             self.call_ended()
 
     @hooks.never_compile
-    def _started(self, key: _Key, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _started(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Tells the listener of a call. Returns False if it is no outermost call after all."""
         if torch.compiler.is_compiling() or not self._is_outermost_here():
             return False
         try:
             with hooks.without_torch_functions():
                 note = self._listener.called(module, args, kwargs)
-            if note is not None:
+            if note is not None and (key := _key_of(module, args, kwargs)):
                 self._remember(module, key, note)
             self._marks.mark(_CALLED)
         except Exception as error:
@@ -194,8 +177,7 @@ class ModelCalls:
         if place not in models:
             models[place] = weakref.ref(module, forget)
             chosen[place] = self._run_a_known_model
-        if key:
-            notes[key] = note
+        notes[key] = note
 
     @hooks.never_compile
     def call_ended(self) -> None:
@@ -222,6 +204,23 @@ class ModelCalls:
             self._on_fault(error)
         self._threads_in_calls.add(threading.get_ident())
         return True
+
+
+@hooks.never_compile
+def _key_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Key:
+    """The same for calls of one module on plain tensors of the same shapes. Empty for any other call."""
+    if has_function_mode():  # which would see the shapes being read
+        return ()
+    key: _Key = (id(module), is_grad_enabled(), current_backward_pass(), *kwargs)
+    try:
+        for value in (*args, *kwargs.values()):
+            if type(value) is Tensor:
+                key += (value.shape,)
+            elif type(value) not in SCALARS:
+                return ()
+    except RuntimeError:  # a nested tensor has no shape
+        return ()
+    return key
 
 
 @functools.cache
