@@ -38,12 +38,12 @@ class Backlog:
         self._marks, self._now, self._file, self._on_due = marks, now, file, on_due
         self._compilations, self._loader_waits = marks.compilations, loader_waits()
         self._events = marks.events
-        self._due_at = self._last_ended = 0.0
+        self._due_at = self.last_ended = 0.0
 
     def make_room(self, steps: float, since: float, seconds: float) -> None:
         """So many steps may wait, from the one that began at `since`, until these seconds have passed."""
         self._events = self._marks.events
-        self._last_ended, self._due_at = since, since + seconds
+        self.last_ended, self._due_at = since, since + seconds
         self.room = int(min(steps, self._marks.undivided_steps_left, _LONGEST))
 
     def add(self, sizes: dict[str, Any], optimizer: int = 0) -> None:
@@ -59,7 +59,7 @@ class Backlog:
         self.steps.append((calls, sizes, optimizer, now, end))
         self.room -= 1
         if self._file is not None:
-            self._file.add_step(now - self._last_ended, now)
-            self._last_ended = now
+            self._file.add_step(now - self.last_ended, now)
+        self.last_ended = now
         if now >= self._due_at:
             self._on_due()

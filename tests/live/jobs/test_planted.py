@@ -69,7 +69,8 @@ def test_a_killed_rank(tmp_path):
 
 
 def test_a_rank_that_fails_before_any_model_is_called(tmp_path):
-    job, _ = job_with(tmp_path, "no checkpoint")
+    job, log = job_with(tmp_path, "no checkpoint")
+    assert "nothing was metered" not in log
     assert (job["causes"], job["outcome"], job["steps"]) == (["error"], "failed", 0)
     assert "Rank 1" in job["cause"] and "FileNotFoundError" in job["cause"]
     assert job["lost_device_hours"]["startup"] == pytest.approx(job["held_device_hours"])

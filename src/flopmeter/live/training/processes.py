@@ -90,8 +90,8 @@ class MeteredProcess:
             os.register_at_fork(after_in_child=self._start_in_a_fork)
 
     def _meets_other_ranks(self, rank: int, world_size: int) -> None:
-        if self._finder is not None:
-            self._finder.meets_other_ranks(rank, world_size)
+        if self._finder is not None and self._finder.meets_other_ranks(rank, world_size):
+            self._remove_idle_file()
 
     def _start_in_a_fork(self) -> None:
         """Gives a forked process a meter that writes when it exits.

@@ -96,13 +96,17 @@ class StepFinder(WatchedSource):
                 self.stop()
                 self._windows.close(ending)
 
-    def meets_other_ranks(self, own_rank: int, ranks: int) -> None:
-        """A job of several ranks holds its devices from here, and may hang or fail before it calls a model."""
+    def meets_other_ranks(self, own_rank: int, ranks: int) -> bool:
+        """A job of several ranks holds its devices from here, and may hang or fail before it calls a model.
+
+        Returns whether the process is reported.
+        """
         with self._lock, self._windows.notes.catching():
-            ranks = ranks if ranks > 0 else world_size()
+            own_rank, ranks = own_rank if own_rank >= 0 else rank(), ranks if ranks > 0 else world_size()
             if ranks > 1 and not self._windows.presence.has_started:
-                self._windows.outlets.name_as(rank=int(own_rank) if own_rank >= 0 else rank(), world_size=int(ranks))
+                self._windows.outlets.name_as(rank=int(own_rank), world_size=int(ranks), workload="")
                 self._windows.report_the_start_up()
+        return self._windows.presence.has_started
 
     def end_at_once(self, ending: Status) -> None:
         """Records how the process ends, and leaves its open window as it is, so that the device is not waited for."""
@@ -157,7 +161,8 @@ class StepFinder(WatchedSource):
     def _is_long_evaluation(self) -> bool:
         if len(self.calls) + len(self.stand_ins) > _MOST_CALLS:
             return True
-        return not torch.is_grad_enabled() and time.perf_counter() - self._turn_began > _LONGEST_EVALUATION
+        turn_began = max(self._turn_began, self._backlog.last_ended)
+        return not torch.is_grad_enabled() and time.perf_counter() - turn_began > _LONGEST_EVALUATION
 
     def returned(self) -> None:
         self._last_seen = time.perf_counter()
@@ -244,6 +249,7 @@ class StepFinder(WatchedSource):
             self.stop()
             return False
         self._has_begun = True
+        self._windows.outlets.name_as(workload="inference")  # until a backward pass shows otherwise
         self._windows.start()
         self._turn_began = time.perf_counter()
         self.set_level(self.schedule.next_step())
