@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
@@ -203,10 +202,13 @@ def is_nested_step(own_frames: int = 1) -> bool:
     return False
 
 
+@never_compile
 def running_step() -> FrameType | None:
     """The frame of the optimizer's step that is running in this thread, as when it calls its closure."""
-    frames = (frame for frame, _ in traceback.walk_stack(_getframe()))
-    return next((frame for frame in frames if frame.f_code is OPTIMIZER_STEP), None)
+    frame: FrameType | None = _getframe(1)
+    while frame is not None and frame.f_code is not OPTIMIZER_STEP:
+        frame = frame.f_back
+    return frame
 
 
 def around_backward_passes(around: Callable[..., Any], listeners: Sized) -> None:

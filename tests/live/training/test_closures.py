@@ -31,6 +31,25 @@ def test_l_bfgs_counts_each_sample_once(monkeypatch, free_seconds, search):
     assert meter.read().samples == 12 * (5 + 3)
 
 
+def test_l_bfgs_is_noticed_when_it_takes_over_between_watched_steps(monkeypatch):
+    monkeypatch.setattr(schedule, "FREE_SECONDS", 0.0)
+    model, x = nn.Linear(6, 6), torch.randn(8, 6)
+
+    def closure():
+        model.zero_grad()
+        (loss := model(x).square().sum()).backward()
+        return loss
+
+    first = torch.optim.SGD(model.parameters(), 1e-6)
+    second = torch.optim.LBFGS(model.parameters(), 1e-4, max_iter=10, tolerance_grad=0, tolerance_change=0)
+    with fm.Meter(model, peak=1e12, overhead=0, window=1000) as meter:
+        for optimizer in [first] * 210 + [second] * 10:
+            with meter.step():
+                optimizer.step(closure)
+    # It is the second call of the closure that shows the change, so that one still counts.
+    assert meter.read().samples == (220 + 1) * 8
+
+
 def test_a_step_of_several_updates_counts_the_samples_of_each():
     model = nn.Linear(6, 6)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

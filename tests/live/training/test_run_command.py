@@ -299,6 +299,69 @@ def test_a_job_is_named_after_what_trains_and_a_discriminator_adds_no_samples(tm
     assert (totals(tmp_path).steps, totals(tmp_path).samples) == (5, 5 * 4)
 
 
+LONG_STEPS = {
+    "L-BFGS": (
+        """
+        optimizer = torch.optim.LBFGS(model.parameters(), 1e-4, 600, None, 0, 0, history_size=2)
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(x).square().sum()).backward()
+            return loss
+        for _ in range(3):
+            optimizer.step(closure)
+        """,
+        1,
+    ),
+    "many micro-batches": (
+        """
+        for _ in range(3):
+            for _ in range(600):
+                model(x).sum().backward()
+            optimizer.step()
+        model(x)
+        """,
+        600,
+    ),
+    "a teacher, in steps that outlast a long evaluation": (
+        """
+        from flopmeter.live.training import step_finder
+        step_finder._LONGEST_EVALUATION = 0.0
+        teacher, head = nn.Linear(6, 6), nn.Linear(6, 6)
+        for _ in range(3):
+            for _ in range(5):
+                hidden = model(x)
+                with torch.no_grad():
+                    target = teacher(x)
+                (head(hidden) - target).sum().backward()
+            optimizer.step()
+        """,
+        5,
+    ),
+    "many calls before a second optimizer": (
+        """
+        other = nn.Linear(6, 6)
+        second = torch.optim.SGD(other.parameters(), 0.1)
+        for step in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+            for _ in range(600 if step else 1):
+                other(x).sum().backward()
+            second.step()
+        """,
+        1,
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LONG_STEPS)
+def test_a_step_that_is_entered_in_parts_counts_each_sample_once(tmp_path, name):
+    text, batches = LONG_STEPS[name]
+    setup = "model = nn.Linear(6, 6)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+    result = run(tmp_path, script(tmp_path, START + setup + textwrap.dedent(text)))
+    assert (totals(tmp_path).steps, totals(tmp_path).samples) == (3, 3 * batches * 4), result.stderr
+
+
 @pytest.mark.slow
 def test_compiled_optimizers_keep_their_graphs_and_end_steps(tmp_path):
     text = """

@@ -71,6 +71,7 @@ class ModelCalls:
     ) -> None:
         self.calls = calls
         self.may_repeat_notes = self.follows_training_to_other_threads = self.is_shared = False
+        self._has_met_a_closure = False
         self._marks = marks
         self._notes: dict[_Key, object] = {}
         self._models: dict[int, weakref.ref[nn.Module]] = {}  # those that have notes
@@ -119,6 +120,9 @@ class ModelCalls:
     @hooks.compile_only_its_callees
     def _run_a_known_model(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a call in `thread` that may be like an earlier one, whose note then serves again."""
+        if self.calls and not self._has_met_a_closure and hooks.running_step():
+            # An optimizer may call its closure again on the same samples, which only the listener can tell.
+            self._has_met_a_closure, self.may_repeat_notes = True, False
         note = self._notes.get(_key_of(module, args, kwargs)) if self.may_repeat_notes else None
         if note is None or len(self.calls) >= _MOST_UNHEARD or self._threads_in_calls:
             return self._run(module, forward, *args, **kwargs)

@@ -208,7 +208,9 @@ class SampledLedger:
         other = self._estimates.other_work(kind, factor * sum([flops.needed for flops in products.values()]))
         if other is None and steps:
             self._notes.add(_NO_OTHER_WORK)
-        amounts = self._amounts_of(step) if steps else (0, 0)  # the rest of a step trains on the same samples
+        # A long step is entered in parts. A part that ends with a further optimizer trains on the same samples.
+        is_an_early_part = not step.optimizer and any(call.trains for call in step.calls)
+        amounts = self._amounts_of(step) if steps or is_an_early_part else (0, 0)
         (self._timed if is_timed else self._untimed).add(products, factor, (*(other or (0, 0)), *amounts), times)
         if is_timed:
             self._timed_steps += steps * times

@@ -4,10 +4,12 @@ A step ends with an optimizer's step. With no optimizer it is a backward pass, a
 Each finding outranks the ones after it, and what were taken for steps before it are forgotten.
 
 The work is entered in turns. A turn is a step, or the part of one that ends with a second optimizer, or evaluation.
+One of very many calls is cut into several.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -126,8 +128,14 @@ class StepFinder(WatchedSource):
             has_products = bool(self.is_watching and self.watcher.watch.tally.products)
             if self._has_begun or (has_products and self._takes_part()):
                 self._windows.leave_out_the_time_since(self._last_seen)
+                if not self._is_a_whole_step():
+                    self._leave_the_samples_out()  # no step will use them
                 if self._is_in_a_turn or self.calls or has_products:
                     self._end_turn(steps=int(self._is_a_whole_step()))
+
+    def _leave_the_samples_out(self) -> None:
+        for calls in (self.calls, self.stand_ins):
+            calls[:] = [call._replace(can_bring_samples=False) for call in calls]
 
     def _is_a_whole_step(self) -> bool:
         """Whether the turn so far, which no optimizer has ended, makes a step."""
@@ -153,16 +161,21 @@ class StepFinder(WatchedSource):
             return False
         if self._is_a_whole_step():
             self._end_turn(steps=1)
-        elif self._is_long_evaluation():
+        elif self._is_too_long():
+            if len(self._round) < len(self._optimizers):  # the step's first optimizer has had the samples
+                self._leave_the_samples_out()
             self._end_turn(steps=0)
         self._enter_turn()
         return True
 
-    def _is_long_evaluation(self) -> bool:
+    def _is_too_long(self) -> bool:
+        """Whether the turn has more calls than are kept, or is a long evaluation."""
         if len(self.calls) + len(self.stand_ins) > _MOST_CALLS:
             return True
         turn_began = max(self._turn_began, self._backlog.last_ended)
-        return not torch.is_grad_enabled() and time.perf_counter() - turn_began > _LONGEST_EVALUATION
+        if torch.is_grad_enabled() or time.perf_counter() - turn_began <= _LONGEST_EVALUATION:
+            return False
+        return not any(call.trains for call in self.calls)  # a step may call a teacher without gradients
 
     def returned(self) -> None:
         self._last_seen = time.perf_counter()
@@ -286,7 +299,10 @@ class StepFinder(WatchedSource):
         if self._step_is == CALL_STEPS:
             with_gradients = [call for call in self.calls if call.has_gradients]
             self._calls_before_backward = (self._calls_before_backward + with_gradients)[-_MOST_CALLS:]
+        closures = copy.copy(self._closures)
         key = self.take_step({}, optimizer)
+        if not optimizer:  # this may be the middle of an optimizer's step, whose closure has had its samples
+            self._closures = closures
         self._has_entered_a_turn = True
         # The next turn is chosen before the window can end, so that no other thread's product falls between two.
         if steps:

@@ -25,6 +25,10 @@ class ModelCall(NamedTuple):
     inputs: InputSizes
     can_bring_samples: bool
 
+    @property
+    def trains(self) -> bool:
+        return self.has_gradients and (self.model is None or self.model.has_had_gradients)
+
 
 class Features(NamedTuple):
     """Sums over a step's calls that its work may be linear in. Work is first taken to be proportional to `size`.

@@ -227,12 +227,15 @@ class WatchedSource(Source):
         if model not in before and model.is_trainable:
             before[model] = model.times_updated()
         if model.is_trainable and self._closures.is_a_repeat(model):
-            self._may_reuse_samples = True
+            self._hear_every_call()
             return False
         if len(before) < 2:
             return True
-        self._may_reuse_samples = True
+        self._hear_every_call()
         return all(known.times_updated() == updates for known, updates in before.items())
+
+    def _hear_every_call(self) -> None:
+        self._may_reuse_samples, self.model_calls.may_repeat_notes = True, False
 
     def returned(self) -> None:
         pass
