@@ -24,7 +24,6 @@ from flopmeter.live.training import schedule
 from flopmeter.live.training.step_finder import StepFinder
 from flopmeter.live.windows import Windows
 
-BATCH = {"input_ids": (ids := torch.ones(4, 64, dtype=torch.long)), "labels": ids, "attention_mask": ids}
 TURNS, SETTLING = 4096, 512  # metered steps between two plain ones, and those before, in which sampling settles
 
 
@@ -33,12 +32,12 @@ def tiny_llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **sizes))
 
 
-def training_step():
-    model = tiny_llama()
+def training_step(rows=4):
+    model, ids = tiny_llama(), torch.ones(rows, 64, dtype=torch.long)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)  # so that the weights, and a step's time, stay put
 
     def step():
-        model(**BATCH).loss.backward()
+        model(input_ids=ids, labels=ids, attention_mask=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -156,8 +155,9 @@ def overheads():
     with tempfile.TemporaryDirectory() as folder:
         with (timer := WithMeter(model, step, folder)).meter:
             steady_overhead("Meter, with out=", timer)
-        steady_overhead("flopmeter run --out", timer := AsUnderRun(step, folder))
-        timer.source.finish(Status(FINISHED))
+        for name, rows in (("flopmeter run --out", 4), ("The same, 3× the batch", 12)):
+            steady_overhead(name, timer := AsUnderRun(training_step(rows)[1], folder))
+            timer.source.finish(Status(FINISHED))
     follow_updates(None)
 
 
