@@ -299,6 +299,7 @@ def test_a_job_is_named_after_what_trains_and_a_discriminator_adds_no_samples(tm
     assert (totals(tmp_path).steps, totals(tmp_path).samples) == (5, 5 * 4)
 
 
+# Each program, with its steps and its batches.
 LONG_STEPS = {
     "L-BFGS": (
         """
@@ -310,7 +311,8 @@ LONG_STEPS = {
         for _ in range(3):
             optimizer.step(closure)
         """,
-        1,
+        3,
+        3,
     ),
     "many micro-batches": (
         """
@@ -320,7 +322,8 @@ LONG_STEPS = {
             optimizer.step()
         model(x)
         """,
-        600,
+        3,
+        3 * 600,
     ),
     "a teacher, in steps that outlast a long evaluation": (
         """
@@ -335,20 +338,78 @@ LONG_STEPS = {
                 (head(hidden) - target).sum().backward()
             optimizer.step()
         """,
-        5,
+        3,
+        3 * 5,
+    ),
+    "evaluation before the update": (
+        """
+        for _ in range(3):
+            model(x).sum().backward()
+            with torch.no_grad():
+                for _ in range(600):
+                    model(x)
+            optimizer.step()
+        """,
+        3,
+        3,
+    ),
+    "two models, and calls with gradients after the last step": (
+        """
+        head = nn.Linear(6, 6)
+        for _ in range(3):
+            for _ in range(600):
+                head(model(x)).sum().backward()
+            optimizer.step()
+        for _ in range(1200):
+            model(x)
+        """,
+        3,
+        3 * 600,
+    ),
+    "steps that grow long once sampling has begun": (
+        """
+        from flopmeter.live.training import schedule
+        schedule.FREE_SECONDS = 0.0
+        for batches in [1] * 150 + [600] + [1] * 49:
+            for _ in range(batches):
+                model(x).sum().backward()
+            optimizer.step()
+        """,
+        200,
+        150 + 600 + 49,
+    ),
+    "a compiled function": (
+        """
+        loss_of = torch.compile(lambda x: model(x).sum(), backend="aot_eager")
+        for _ in range(3):
+            for _ in range(600):
+                loss_of(x).backward()
+            optimizer.step()
+        """,
+        3,
+        3 * 600,
+    ),
+    "one backward pass, and no optimizer": (
+        """
+        for _ in range(3):
+            sum(model(x).sum() for _ in range(600)).backward()
+        """,
+        3,
+        3 * 600,
     ),
     "many calls before a second optimizer": (
         """
         other = nn.Linear(6, 6)
         second = torch.optim.SGD(other.parameters(), 0.1)
-        for step in range(3):
+        for _ in range(3):
             model(x).sum().backward()
             optimizer.step()
-            for _ in range(600 if step else 1):
+            for _ in range(600):
                 other(x).sum().backward()
             second.step()
         """,
-        1,
+        3,
+        3,
     ),
 }
 
@@ -356,10 +417,10 @@ LONG_STEPS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LONG_STEPS)
 def test_a_step_that_is_entered_in_parts_counts_each_sample_once(tmp_path, name):
-    text, batches = LONG_STEPS[name]
+    text, steps, batches = LONG_STEPS[name]
     setup = "model = nn.Linear(6, 6)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
     result = run(tmp_path, script(tmp_path, START + setup + textwrap.dedent(text)))
-    assert (totals(tmp_path).steps, totals(tmp_path).samples) == (3, 3 * batches * 4), result.stderr
+    assert (totals(tmp_path).steps, totals(tmp_path).samples) == (steps, batches * 4), result.stderr
 
 
 @pytest.mark.slow

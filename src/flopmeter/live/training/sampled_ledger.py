@@ -21,6 +21,7 @@ from flopmeter.live.note_log import NoteLog
 from flopmeter.live.padding import Padding
 from flopmeter.live.sources import with_stated_amounts
 from flopmeter.live.training.estimates import Estimates
+from flopmeter.live.training.samples import SampleCount
 from flopmeter.live.training.schedule import Schedule
 from flopmeter.live.training.steps import Step
 
@@ -208,9 +209,7 @@ class SampledLedger:
         other = self._estimates.other_work(kind, factor * sum([flops.needed for flops in products.values()]))
         if other is None and steps:
             self._notes.add(_NO_OTHER_WORK)
-        # A long step is entered in parts. A part that ends with a further optimizer trains on the same samples.
-        is_an_early_part = not step.optimizer and any(call.trains for call in step.calls)
-        amounts = self._amounts_of(step) if steps or is_an_early_part else (0, 0)
+        amounts = self._amounts_of(step) if steps else (0, 0)  # the rest of a step trains on the same samples
         (self._timed if is_timed else self._untimed).add(products, factor, (*(other or (0, 0)), *amounts), times)
         if is_timed:
             self._timed_steps += steps * times
@@ -219,7 +218,7 @@ class SampledLedger:
                 self.called[model] = has_gradients or self.called.get(model, False)
 
     def _amounts_of(self, step: Step) -> tuple[int, int]:
-        tokens, samples = step.tokens_and_samples()
+        tokens, samples = step.tokens_and_samples or SampleCount(step.calls).tokens_and_samples()
         if step.sizes:
             with self._notes.catching():
                 stated = with_stated_amounts(StepWork(tokens=tokens, samples=samples), dict(step.sizes))

@@ -4,7 +4,7 @@ A step ends with an optimizer's step. With no optimizer it is a backward pass, a
 Each finding outranks the ones after it, and what were taken for steps before it are forgotten.
 
 The work is entered in turns. A turn is a step, or the part of one that ends with a second optimizer, or evaluation.
-One of very many calls is cut into several.
+A long one is cut into several.
 """
 
 from __future__ import annotations
@@ -30,8 +30,9 @@ from flopmeter.capture.events.updates import follow_updates
 from flopmeter.capture.watching.audience import HERE
 from flopmeter.core.notes import missed
 from flopmeter.live.identity import BACKWARD_STEPS, CALL_STEPS, OPTIMIZER_STEPS, rank, world_size
+from flopmeter.live.training.earlier_turns import EarlierTurns
 from flopmeter.live.training.schedule import FREE_SECONDS, Level
-from flopmeter.live.training.steps import ModelCall
+from flopmeter.live.training.steps import ModelCall, Step
 from flopmeter.live.training.usual_updates import UsualUpdates
 from flopmeter.live.training.watched_source import WatchedSource
 from flopmeter.live.windows import Windows
@@ -64,8 +65,7 @@ class StepFinder(WatchedSource):
         self._numbers = itertools.count(1)
         self._round: set[int] = set()  # the optimizers of this step
         self._rounds = 0
-        # While calls are taken for steps: those that may yet turn out to be the first step's forward pass.
-        self._calls_before_backward: list[ModelCall] = []
+        self._earlier = EarlierTurns(_MOST_CALLS)
         self._optimized: set[int] = set()  # the ids of the weights that this job's optimizers hold
         self._models_before: set[object] = set()
         self.model_calls.follows_training_to_other_threads = True
@@ -128,14 +128,8 @@ class StepFinder(WatchedSource):
             has_products = bool(self.is_watching and self.watcher.watch.tally.products)
             if self._has_begun or (has_products and self._takes_part()):
                 self._windows.leave_out_the_time_since(self._last_seen)
-                if not self._is_a_whole_step():
-                    self._leave_the_samples_out()  # no step will use them
                 if self._is_in_a_turn or self.calls or has_products:
                     self._end_turn(steps=int(self._is_a_whole_step()))
-
-    def _leave_the_samples_out(self) -> None:
-        for calls in (self.calls, self.stand_ins):
-            calls[:] = [call._replace(can_bring_samples=False) for call in calls]
 
     def _is_a_whole_step(self) -> bool:
         """Whether the turn so far, which no optimizer has ended, makes a step."""
@@ -161,21 +155,16 @@ class StepFinder(WatchedSource):
             return False
         if self._is_a_whole_step():
             self._end_turn(steps=1)
-        elif self._is_too_long():
-            if len(self._round) < len(self._optimizers):  # the step's first optimizer has had the samples
-                self._leave_the_samples_out()
+        elif self._is_long_evaluation():
             self._end_turn(steps=0)
         self._enter_turn()
         return True
 
-    def _is_too_long(self) -> bool:
-        """Whether the turn has more calls than are kept, or is a long evaluation."""
+    def _is_long_evaluation(self) -> bool:
         if len(self.calls) + len(self.stand_ins) > _MOST_CALLS:
             return True
         turn_began = max(self._turn_began, self._backlog.last_ended)
-        if torch.is_grad_enabled() or time.perf_counter() - turn_began <= _LONGEST_EVALUATION:
-            return False
-        return not any(call.trains for call in self.calls)  # a step may call a teacher without gradients
+        return not torch.is_grad_enabled() and time.perf_counter() - turn_began > _LONGEST_EVALUATION
 
     def returned(self) -> None:
         self._last_seen = time.perf_counter()
@@ -220,6 +209,9 @@ class StepFinder(WatchedSource):
         if HERE.is_hidden or not (self._has_begun or self._begin()):  # a hidden step is the compiler's
             return
         if self._step_is != OPTIMIZER_STEPS:
+            if self._step_is == BACKWARD_STEPS and not self._has_backward:
+                # What followed the last backward pass is no batch of its own.
+                self.calls[:] = [call._replace(can_bring_samples=False) for call in self.calls]
             self._steps_are(OPTIMIZER_STEPS)
             self._marks.ends_at_last_mark = False
         self.model_calls.thread = threading.get_ident()
@@ -271,7 +263,7 @@ class StepFinder(WatchedSource):
     def _steps_are(self, step: str) -> None:
         if self._has_entered_a_turn:
             self._windows.forget_steps(with_samples=self._step_is == CALL_STEPS)
-        self.calls[:0], self._calls_before_backward = self._calls_before_backward, []
+        self.calls[:0] = self._earlier.take_the_forward_pass()
         self._windows.outlets.name_as(step=step, workload="training")
         self._step_is = step
         self.schedule.number_steps_afresh()
@@ -296,13 +288,7 @@ class StepFinder(WatchedSource):
         is_timed = self._has_begun and bool(self._is_in_a_turn or self.calls) and not self.is_watching_all_ops
         if self.is_watching:
             self._windows.outlets.name_as(rank=rank())  # the process group may be gone by the last window
-        if self._step_is == CALL_STEPS:
-            with_gradients = [call for call in self.calls if call.has_gradients]
-            self._calls_before_backward = (self._calls_before_backward + with_gradients)[-_MOST_CALLS:]
-        closures = copy.copy(self._closures)
-        key = self.take_step({}, optimizer)
-        if not optimizer:  # this may be the middle of an optimizer's step, whose closure has had its samples
-            self._closures = closures
+        key = self._take_turn(steps, optimizer)
         self._has_entered_a_turn = True
         # The next turn is chosen before the window can end, so that no other thread's product falls between two.
         if steps:
@@ -317,6 +303,23 @@ class StepFinder(WatchedSource):
             backward_passes.LISTENERS[self] = None
         if self.is_watching_all_ops:
             self._start_a_full_turn()
+
+    def _take_turn(self, steps: int, optimizer: int) -> Any:
+        """The ledger's key for the turn."""
+        closures = copy.copy(self._closures)
+        parts, tally = self.take_step({}, optimizer)
+        step = Step(*parts)
+        if not optimizer:  # this may be the middle of an optimizer's step, whose closure has had its samples
+            self._closures = closures
+        if self._step_is == CALL_STEPS:
+            self._earlier.keep_as_a_forward_pass(step.calls)
+        elif steps or optimizer:
+            step = self._earlier.add_to(step)
+        else:
+            self._earlier.keep_the_samples_of(step.calls)
+        if self._earlier.samples is not None:  # the backlog would know nothing of them
+            self._usual.expect(None, 0)
+        return step, tally
 
     def _start_a_full_turn(self) -> None:
         """Starts to watch every op.

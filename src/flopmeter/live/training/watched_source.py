@@ -190,7 +190,7 @@ class WatchedSource(Source):
         return parts, tally
 
     def inputs_of(self, key: Any) -> StepInputs:
-        (calls, _, _), _ = key
+        calls = key[0][0]
         trained = evaluated = 0
         for call in calls:
             if call.has_gradients:
