@@ -120,7 +120,7 @@ class ModelCalls:
     @hooks.compile_only_its_callees
     def _run_a_known_model(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a call in `thread` that may be like an earlier one, whose note then serves again."""
-        if self.calls and not self._has_met_a_closure and hooks.running_step():
+        if self.calls and self.may_repeat_notes and not self._has_met_a_closure and hooks.running_step():
             # An optimizer may call its closure again on the same samples, which only the listener can tell.
             self._has_met_a_closure, self.may_repeat_notes = True, False
         note = self._notes.get(_key_of(module, args, kwargs)) if self.may_repeat_notes else None

@@ -9,7 +9,6 @@ A long one is cut into several.
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import math
@@ -104,8 +103,9 @@ class StepFinder(WatchedSource):
         Returns whether the process is reported.
         """
         with self._lock, self._windows.notes.catching():
-            own_rank, ranks = own_rank if own_rank >= 0 else rank(), ranks if ranks > 0 else world_size()
+            ranks = ranks if ranks > 0 else world_size()
             if ranks > 1 and not self._windows.presence.has_started:
+                own_rank = own_rank if own_rank >= 0 else rank()
                 self._windows.outlets.name_as(rank=int(own_rank), world_size=int(ranks), workload="")
                 self._windows.report_the_start_up()
         return self._windows.presence.has_started
@@ -277,10 +277,10 @@ class StepFinder(WatchedSource):
             if self.is_watching_all_ops:
                 self.watcher.start_on_all_ops()
 
-    def take_calls(self) -> tuple[ModelCall, ...]:
+    def take_calls(self, may_be_in_a_closure: bool = False) -> tuple[ModelCall, ...]:
         self._has_backward = self._is_in_a_turn = False
         self._turn_began = time.perf_counter()
-        return super().take_calls()
+        return super().take_calls(may_be_in_a_closure)
 
     def _end_turn(self, steps: int, optimizer: int = 0) -> None:
         """Enters the turn as so many steps, and chooses how closely to watch the next."""
@@ -306,11 +306,8 @@ class StepFinder(WatchedSource):
 
     def _take_turn(self, steps: int, optimizer: int) -> Any:
         """The ledger's key for the turn."""
-        closures = copy.copy(self._closures)
-        parts, tally = self.take_step({}, optimizer)
+        parts, tally = self.take_step({}, optimizer, may_be_in_a_closure=not optimizer)
         step = Step(*parts)
-        if not optimizer:  # this may be the middle of an optimizer's step, whose closure has had its samples
-            self._closures = closures
         if self._step_is == CALL_STEPS:
             self._earlier.keep_as_a_forward_pass(step.calls)
         elif steps or optimizer:

@@ -166,23 +166,24 @@ class WatchedSource(Source):
         if self.is_watching_all_ops:
             self.watcher.start_on_all_ops()
 
-    def take_calls(self) -> tuple[ModelCall, ...]:
-        """The calls since the last step's. All else that was kept of the step is forgotten."""
+    def take_calls(self, may_be_in_a_closure: bool = False) -> tuple[ModelCall, ...]:
+        """The calls since the last step's. All else is forgotten, but for a closure that may be called again."""
         calls = tuple(self.calls)
         del self.calls[: len(calls)]  # another thread may have added one since
         calls = calls or tuple(self.stand_ins)
         self._backlog.take_calls = None
         if self.stand_ins or self._updates_at_first_call:
             self.stand_ins, self._first_compiled, self._updates_at_first_call = [], None, {}
-            self._closures.forget()
+            if not may_be_in_a_closure:
+                self._closures.forget()
         return calls
 
     def key_of(self, calls: tuple[ModelCall, ...], sizes: dict[str, Any], optimizer: int = 0) -> Any:
         return (calls, tuple(sizes.items()), optimizer), None
 
-    def take_step(self, sizes: dict[str, Any], optimizer: int = 0) -> Any:
+    def take_step(self, sizes: dict[str, Any], optimizer: int = 0, may_be_in_a_closure: bool = False) -> Any:
         """The ledger's key for all that has been seen since the last one."""
-        parts, _ = self.key_of(self.take_calls(), sizes, optimizer)
+        parts, _ = self.key_of(self.take_calls(may_be_in_a_closure), sizes, optimizer)
         if not self.is_watching:
             return parts, None
         tally = self.watcher.take()
