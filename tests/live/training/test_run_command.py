@@ -421,6 +421,65 @@ def test_a_step_that_is_entered_in_parts_counts_each_sample_once(tmp_path, name)
     setup = "model = nn.Linear(6, 6)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
     result = run(tmp_path, script(tmp_path, START + setup + textwrap.dedent(text)))
     assert (totals(tmp_path).steps, totals(tmp_path).samples) == (steps, batches * 4), result.stderr
+    assert "may be too low" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "calls"), [("", 2), ("model(x).sum().backward(); optimizer.step()", 600)])
+def test_steps_with_no_gradients_say_that_samples_may_be_left_out(tmp_path, first, calls):
+    text = f"""
+        model = nn.Linear(6, 6)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        {first}
+        for _ in range(3):
+            with torch.no_grad():
+                for _ in range({calls}):
+                    model(x)
+            optimizer.step()
+        """
+    result = run(tmp_path, script(tmp_path, START + textwrap.dedent(text)))
+    assert result.stderr.count("tokens and samples may be too low") == 1
+    assert totals(tmp_path).matmul_flops == (3 * calls + 2 * bool(first)) * FORWARD
+
+
+@pytest.mark.slow
+def test_a_short_evaluation_is_not_long_for_the_usual_steps_before_it(tmp_path):
+    text = """
+        import time
+        from flopmeter.live.training import processes, schedule, step_finder
+        schedule.FREE_SECONDS = 0.0
+        finder, model = processes.THIS_PROCESS._finder, nn.Linear(6, 6)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        while len(finder._backlog.steps) < 3:
+            model(x).sum().backward()
+            optimizer.step()
+        finder._turn_began -= 2 * step_finder._LONGEST_EVALUATION  # as if those three had taken that long
+        with torch.no_grad():
+            model(x)
+        print(len(finder._backlog.steps))  # a turn's end would have entered them
+        """
+    result = run(tmp_path, "--overhead", "0", script(tmp_path, START + textwrap.dedent(text)))
+    assert result.stdout == "3\n", result.stderr
+
+
+@pytest.mark.slow
+def test_a_helper_threads_call_of_a_model_that_takes_a_dict_brings_no_samples(tmp_path):
+    text = """
+        import threading
+        class Keyed(nn.Linear):
+            def forward(self, batch):
+                return super().forward(batch["x"])
+        model = Keyed(6, 6)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for step in range(6):
+            if step > 1:  # by now the thread that trains is known
+                (helper := threading.Thread(target=model, args=[{"x": torch.ones(9, 6)}])).start()
+                helper.join()
+            model({"x": x}).sum().backward()
+            optimizer.step()
+        """
+    result = run(tmp_path, script(tmp_path, START + textwrap.dedent(text)))
+    assert (totals(tmp_path).steps, totals(tmp_path).samples) == (6, 6 * 4), result.stderr
 
 
 @pytest.mark.slow

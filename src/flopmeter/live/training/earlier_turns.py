@@ -15,6 +15,19 @@ class EarlierTurns:
         self.samples: SampleCount | None = None
         self._most_calls = most_calls
         self._forward_pass: list[ModelCall] = []
+        self._had_gradients: set[bool] = set()  # of each call since an optimizer stepped
+
+    def ends_a_step_taken_for_evaluation(self, turn: Step) -> bool:
+        """Whether an optimizer ends this turn, after earlier ones, and no call in any of them had gradients.
+
+        It must be asked of every turn.
+        """
+        has_gradients = {call.has_gradients for call in turn.calls}
+        if not turn.optimizer:
+            self._had_gradients |= has_gradients
+            return False
+        earlier, self._had_gradients = self._had_gradients, set()
+        return earlier == {False} and True not in has_gradients
 
     def keep_as_a_forward_pass(self, calls: Sequence[ModelCall]) -> None:
         """While calls are taken for steps, those with gradients may yet turn out to be the first step's."""

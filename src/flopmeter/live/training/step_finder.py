@@ -41,6 +41,10 @@ _LONGEST_EVALUATION = 5.0  # seconds without a step, after which the work so far
 _OUTSIDE_ANY_STEP = missed(
     "Many products ran outside any model's step. Past the budget, that work is not counted: a lower bound."
 )
+_SAMPLES_LEFT_OUT = (
+    "An optimizer stepped after calls with no gradients, which look like evaluation. Their FLOPs count, but tokens and "
+    "samples may be too low. State those to a Meter, as meter.step(tokens=, samples=)."
+)
 
 
 class StepFinder(WatchedSource):
@@ -308,6 +312,8 @@ class StepFinder(WatchedSource):
         """The ledger's key for the turn."""
         parts, tally = self.take_step({}, optimizer, may_be_in_a_closure=not optimizer)
         step = Step(*parts)
+        if self._earlier.ends_a_step_taken_for_evaluation(step) and steps:
+            self._windows.notes.warn(_SAMPLES_LEFT_OUT)
         if self._step_is == CALL_STEPS:
             self._earlier.keep_as_a_forward_pass(step.calls)
         elif steps or optimizer:
