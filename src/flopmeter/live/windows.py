@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flopmeter.analysis.jobs.status import STEPPING, Status
+from flopmeter.analysis.jobs.status import FAILED, STEPPING, Status
 from flopmeter.analysis.reading import Reading, without_samples
 from flopmeter.analysis.step_work import StepWork
 from flopmeter.capture.watching.audience import hidden
@@ -220,9 +220,13 @@ class Windows:
     def _close_at_exit(self) -> None:
         self.close(ending_at_exit())
 
-    def close(self, ending: Status) -> None:
+    def close(self, ending: Status, stands_for_the_job: bool = True) -> None:
+        """Writes the last window. A process that `stands_for_the_job` records a failure ahead of any step too."""
         if self.total.may_close(self._close_at_exit):
             self.source.close()
+            if stands_for_the_job and ending.outcome == FAILED and not self.presence.has_started:
+                self.outlets.name_as(workload="")
+                self.report_the_start_up()
             self.read()  # the device may take long to finish, and is held meanwhile
             self.flush(self.presence.end(ending))
             self.outlets.close(ending)

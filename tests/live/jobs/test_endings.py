@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+import flopmeter as fm
 from flopmeter.live.fleet.rollup import roll_up
 
 pytestmark = pytest.mark.slow
@@ -24,8 +25,8 @@ for _ in range(23):
 """
 
 
-def ended(folder, ending, *options, as_a_command=False):
-    (folder / "train.py").write_text(LOOP + textwrap.dedent(ending))
+def ended(folder, ending, *options, as_a_command=False, start=LOOP):
+    (folder / "train.py").write_text(start + textwrap.dedent(ending))
     run = [sys.executable, "-m", "flopmeter", "run", "--quiet", "--peak", "1T", "--out", "runs", *options]
     command = [*run, "--", sys.executable, "train.py"] if as_a_command else [*run, "train.py"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
@@ -58,6 +59,9 @@ def test_sigterm_kills_at_once_and_the_open_window_is_kept(tmp_path, window):
         ("raise SystemExit('no')", False, 1, "It failed with exit code 1."),
         ("1 / 0", False, 1, "It failed with ZeroDivisionError."),
         ("try: sys.exit(2)\nexcept SystemExit: pass", False, 0, ""),
+        ("try: sys.exit(2)\nexcept SystemExit: pass", True, 0, ""),
+        ("try: sys.exit(2)\nexcept SystemExit: 1 / 0", True, 1, "It failed with ZeroDivisionError."),
+        ("def main(): sys.exit(2)\ntry: main()\nfinally: print()", True, 2, "It failed with exit code 2."),
     ],
 )
 def test_the_outcome_is_recorded(tmp_path, ending, as_a_command, code, cause):
@@ -65,6 +69,53 @@ def test_the_outcome_is_recorded(tmp_path, ending, as_a_command, code, cause):
     assert (result.returncode, job["outcome"], job["script"]) == (code, "failed" if code else "finished", "train.py")
     assert job["cause"].startswith(cause)
     assert [file.suffix for file in (tmp_path / "runs").iterdir()] == [".jsonl"]
+
+
+@pytest.mark.parametrize("as_a_command", [False, True])
+def test_a_job_that_fails_while_it_loads_has_a_row_with_the_time_that_it_held(tmp_path, as_a_command):
+    _, job = ended(tmp_path, "time.sleep(1); 1 / 0", as_a_command=as_a_command, start="import time, torch\n")
+    assert (job["outcome"], job["script"], job["steps"], job["causes"][0]) == ("failed", "train.py", 0, "error")
+    assert job["held_device_hours"] * 3600 > 1
+
+
+def test_a_rank_that_fails_before_it_meets_the_others_is_named_and_its_helper_is_not(tmp_path):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+        import os, subprocess, sys, time, torch
+        if os.environ["RANK"] == "1":
+            subprocess.run([sys.executable, "-c", "import torch; [][0]"])
+            1 / 0
+        time.sleep(100)
+        """)
+    )
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    run = [sys.executable, "-m", "flopmeter", "run", "--out", "runs", "--", sys.executable, *launcher, "train.py"]
+    subprocess.run(run, cwd=tmp_path, capture_output=True, timeout=120)
+    (group,) = roll_up([tmp_path / "runs"], ["job"]).groups
+    job = group.job_figures()
+    assert (job["outcome"], job["world_size"], len(list((tmp_path / "runs").iterdir()))) == ("failed", 2, 1)
+    assert job["cause"].startswith("Rank 1") and "ZeroDivisionError" in job["cause"]
+
+
+def test_a_launcher_that_fails_after_its_worker_is_no_second_rank(tmp_path):
+    launcher = f"subprocess.run([sys.executable, '-c', {LOOP!r}]); 1 / 0"
+    _, job = ended(tmp_path, launcher, start="import subprocess, sys, torch\n")
+    assert (job["steps"], job["restarts"], len(list((tmp_path / "runs").iterdir()))) == (23, 0, 1)
+
+
+def test_a_helper_that_fails_with_no_model_is_no_job(tmp_path):
+    helper = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import torch; 1 / 0'])"
+    _, job = ended(tmp_path, LOOP, start=helper)
+    assert (job["outcome"], len(list((tmp_path / "runs").iterdir()))) == ("finished", 1)
+
+
+def test_a_meter_that_fails_before_its_first_step_has_a_row_and_an_unused_one_has_none(tmp_path):
+    fm.Meter(peak=1e12, out=tmp_path).close()
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(FileNotFoundError), fm.Meter(peak=1e12, out=tmp_path):
+        (tmp_path / "weights.pt").read_bytes()
+    (group,) = roll_up([tmp_path], ["job"]).groups
+    assert group.job_figures()["cause"].startswith("It failed with FileNotFoundError.")
 
 
 def test_the_background_thread_takes_no_signal_and_is_not_there_at_a_fork(tmp_path):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import _sitebuiltins  # noqa: PLC2701
+import dis
 import functools
+import inspect
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 from flopmeter.analysis.jobs.status import FAILED, FINISHED, Status
@@ -32,17 +36,26 @@ def ending_with_code(code: object) -> Status:
     return Status(FAILED, raised=f"exit code {number:d}") if number else Status(FINISHED)
 
 
-def ending_at_exit() -> Status:
+def ending_at_exit(code: object = None) -> Status:
     """For a function that `atexit` calls. Python keeps an error that nothing caught, but so does a prompt."""
     is_interactive = hasattr(sys, "ps1")
-    return ending_by(None if is_interactive else getattr(sys, "last_value", None))
+    error = None if is_interactive else getattr(sys, "last_value", None)
+    return ending_with_code(code) if error is None else ending_by(error)
 
 
 class ExitCodes:
     """Keeps the code of the latest `sys.exit`, `exit` or `quit`. Python does not tell it to the functions at exit."""
 
     def __init__(self) -> None:
-        self.latest: object = None
+        self._code: object = None
+        self._outermost: FrameType | None = None  # the frame that the exit must leave to end the program
+
+    def take(self) -> object:
+        """The code with which the program is ending. None if it caught the exit, and ran on to its end."""
+        frame, self._outermost = self._outermost, None  # it would keep the program's globals alive
+        if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            return None
+        return self._code
 
     def follow(self) -> None:
         sys.exit = self._noting(sys.exit)
@@ -56,7 +69,8 @@ class ExitCodes:
                 own(*args, **kwargs)
             except SystemExit as ending:
                 if threading.current_thread() is threading.main_thread():  # in any other, it ends only that thread
-                    self.latest = ending.code
+                    self._code = ending.code
+                    self._outermost = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][-1]
                 raise
 
         return noting

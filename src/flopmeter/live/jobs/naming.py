@@ -31,7 +31,9 @@ def in_its_job(identity: Identity, launch: str = "") -> Identity:
 def script_name() -> str:
     """The main script's file name or module, without its folder or its arguments."""
     main = sys.modules.get("__main__")
-    module, file = getattr(getattr(main, "__spec__", None), "name", ""), getattr(main, "__file__", None)
+    module = getattr(getattr(main, "__spec__", None), "name", "")
+    # Python takes `__file__` away when the script ends, ahead of the functions at exit.
+    file = getattr(main, "__file__", None) or getattr(getattr(main, "__loader__", None), "path", None)
     return module.removesuffix(".__main__") if module not in ("", "__main__") else PurePath(file or "").name
 
 

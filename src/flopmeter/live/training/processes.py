@@ -54,6 +54,10 @@ class MeteredProcess:
         self._settings = json.loads(os.environ[VARIABLE])
         if self._settings["root"] == os.getpid():
             self._create_idle_file()
+        # torchrun sets this for its ranks alone. The processes that a rank starts have it too, and are no ranks.
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            self._settings.setdefault("rank_process", os.getpid())
+            os.environ[VARIABLE] = json.dumps(self._settings)
         if is_first:
             # A script may set variables such as OMP_NUM_THREADS before it imports torch, so torch must not come first.
             when_imported("torch", lambda _: self._start_with_torch())
@@ -175,14 +179,20 @@ class MeteredProcess:
     def _finish(self) -> None:
         from flopmeter.live.jobs import endings
 
-        if self._finder is None:
-            return
-        if self.error is not None:
-            self._finder.finish(endings.ending_by(self.error))
-        elif self._exit_codes.latest:
-            self._finder.finish(endings.ending_with_code(self._exit_codes.latest))
-        else:
-            self._finder.finish(endings.ending_at_exit())
+        code = self._exit_codes.take()
+        ending = endings.ending_at_exit(code) if self.error is None else endings.ending_by(self.error)
+        if self._finder is not None and self._finder.finish(ending, self._stands_for_the_job()):
+            self._remove_idle_file()
+
+    def _stands_for_the_job(self) -> bool:
+        """Whether a failure of this process is the job's, even with no model. Any other process may be a helper.
+
+        That holds for a rank of torchrun's, and for the run's root where no other process has reported the job.
+        """
+        if not self._settings["out"]:
+            return False
+        is_unreported = os.path.exists(self._settings.get("idle_file", ""))
+        return os.getpid() == self._settings.get("rank_process", self._settings["root"] if is_unreported else None)
 
 
 def _say_if_idle(path: str, process: int) -> None:

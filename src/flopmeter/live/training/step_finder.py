@@ -93,13 +93,14 @@ class StepFinder(WatchedSource):
         backward_passes.LISTENERS.pop(self, None)
         self.pause_watching()
 
-    def finish(self, ending: Status) -> None:
-        """Enters the last turn and closes the sinks."""
+    def finish(self, ending: Status, stands_for_the_job: bool = False) -> bool:
+        """Enters the last turn and closes the sinks. Returns whether the process is reported."""
         with self._lock:
             if not self._has_ended:
                 self._end_the_last_turn()
                 self.stop()
-                self._windows.close(ending)
+                self._windows.close(ending, stands_for_the_job)
+        return self._windows.presence.has_started
 
     def meets_other_ranks(self, own_rank: int, ranks: int) -> bool:
         """A job of several ranks holds its devices from here, and may hang or fail before it calls a model.
