@@ -55,7 +55,7 @@ class RunDifference(LaidOut):
     def _findings(self) -> list[str]:
         before, after = step_seconds(self.before), step_seconds(self.after)
         if not (before and after):
-            return []
+            return [f"The run {'after' if before else 'before'} has no timed step, so steps cannot be compared."]
         if abs(after - before) < _WORTH_SAYING * before:
             return [f"A step takes as long as it did, within {_WORTH_SAYING:.0%}."]
         sentence = f"A step takes {format_seconds(abs(after - before))} {'more' if after > before else 'less'}."

@@ -224,6 +224,8 @@ def test_diff_says_where_a_step_grew(tmp_path):
     assert found["totals"]["step_seconds"] == {"before": 0.75, "after": 1}
     assert found["findings"] == ["A step takes 250.0 ms more. The largest part of that, 250.0 ms, is in data."]
     assert [command("diff", before, after, "--max-increase", most).exit_code for most in ("30%", "34%")] == [1, 0]
+    never_stepped = write(tmp_path, "c", window(steps=0, forward=0, backward=0, outcome="failed"))
+    assert "The run after has no timed step" in command("diff", before, never_stepped).stdout
     assert "Before" in command("diff", DATA / "saved/run-v1.jsonl", DATA / "saved/killed-job").stdout
     assert "Give two run files" in command("diff", before, DATA / "saved/report-v1.json").stderr
     assert "flopmeter runs" in command("show", before).stderr
