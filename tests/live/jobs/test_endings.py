@@ -45,7 +45,9 @@ def test_sigterm_kills_at_once_and_the_open_window_is_kept(tmp_path, window):
         """
     result, job = ended(tmp_path, ending, "--window", window)
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "True 1\n")
-    assert (job["outcome"], job["causes"], job["steps"], job["matmul_flops"]) == ("lost", ["lost"], 23, 23 * TRAINING)
+    assert (job["outcome"], job["causes"], job["steps"]) == ("lost", ["lost"], 23)
+    # torch 2.8 runs two products of 2 FLOPs as it imports its compiler, which an estimate may scale up.
+    assert job["matmul_flops"] == pytest.approx(23 * TRAINING, abs=2 * (2 * 2))
     assert job["estimated_steps"] == (3 if window == "10" else 23)
     assert job["device_hours"] * 3600 > 22 * 0.005
 
