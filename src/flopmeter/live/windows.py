@@ -66,6 +66,7 @@ class Windows:
     def report_the_start_up(self) -> None:
         """Reports the job from now on, ahead of its first step. Loading may take any time, so that is no hang."""
         if not self.presence.has_started:
+            self.outlets.name_as(workload="")  # it is not known yet
             self._times.hangs.is_excused = True
             self.presence.start(devices=1)
 
@@ -224,8 +225,7 @@ class Windows:
         """Writes the last window. A process that `stands_for_the_job` records a failure ahead of any step too."""
         if self.total.may_close(self._close_at_exit):
             self.source.close()
-            if stands_for_the_job and ending.outcome == FAILED and not self.presence.has_started:
-                self.outlets.name_as(workload="")
+            if stands_for_the_job and ending.outcome == FAILED:
                 self.report_the_start_up()
             self.read()  # the device may take long to finish, and is held meanwhile
             self.flush(self.presence.end(ending))

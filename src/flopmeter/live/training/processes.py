@@ -191,8 +191,10 @@ class MeteredProcess:
         """
         if not self._settings["out"]:
             return False
+        if "rank_process" in self._settings:
+            return bool(self._settings["rank_process"] == os.getpid())
         is_unreported = os.path.exists(self._settings.get("idle_file", ""))
-        return os.getpid() == self._settings.get("rank_process", self._settings["root"] if is_unreported else None)
+        return is_unreported and self._settings["root"] == os.getpid()
 
 
 def _say_if_idle(path: str, process: int) -> None:

@@ -111,7 +111,7 @@ class StepFinder(WatchedSource):
             ranks = ranks if ranks > 0 else world_size()
             if ranks > 1 and not self._windows.presence.has_started:
                 own_rank = own_rank if own_rank >= 0 else rank()
-                self._windows.outlets.name_as(rank=int(own_rank), world_size=int(ranks), workload="")
+                self._windows.outlets.name_as(rank=int(own_rank), world_size=int(ranks))
                 self._windows.report_the_start_up()
         return self._windows.presence.has_started
 
