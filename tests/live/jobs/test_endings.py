@@ -8,6 +8,7 @@ import textwrap
 import time
 
 import pytest
+import torch
 
 import flopmeter as fm
 from flopmeter.live.fleet.rollup import roll_up
@@ -47,7 +48,8 @@ def test_sigterm_kills_at_once_and_the_open_window_is_kept(tmp_path, window):
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "True 1\n")
     assert (job["outcome"], job["causes"], job["steps"]) == ("lost", ["lost"], 23)
     # torch 2.8 runs two products of 2 FLOPs as it imports its compiler, which an estimate may scale up.
-    assert job["matmul_flops"] == pytest.approx(23 * TRAINING, abs=2 * (2 * 2))
+    most_on_import = 2 * (2 * 2) if torch.__version__ < (2, 9) else 0
+    assert 0 <= job["matmul_flops"] - 23 * TRAINING <= most_on_import
     assert job["estimated_steps"] == (3 if window == "10" else 23)
     assert job["device_hours"] * 3600 > 22 * 0.005
 

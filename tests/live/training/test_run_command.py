@@ -445,7 +445,6 @@ def test_steps_with_no_gradients_say_that_samples_may_be_left_out(tmp_path, firs
 @pytest.mark.slow
 def test_a_short_evaluation_is_not_long_for_the_usual_steps_before_it(tmp_path):
     text = """
-        import time
         from flopmeter.live.training import processes, schedule, step_finder
         schedule.FREE_SECONDS = 0.0
         finder, model = processes.THIS_PROCESS._finder, nn.Linear(6, 6)
